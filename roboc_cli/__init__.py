@@ -1,0 +1,1 @@
+"""The command-line tools. Importing this package loads no TensorFlow."""
