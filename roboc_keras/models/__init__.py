@@ -1,0 +1,7 @@
+"""Ready-made classifiers: images in [0, 1] in, logits out."""
+
+from roboc_keras.models.convnets import small_cnn, strided_cnn
+from roboc_keras.models.resnets import resnet32
+from roboc_keras.models.shipped import pretrained
+
+__all__ = ["pretrained", "resnet32", "small_cnn", "strided_cnn"]

@@ -1,0 +1,74 @@
+"""Shallow networks for small images."""
+
+from typing import Any
+
+import keras
+from keras import layers
+
+from roboc_keras.layers import OrthogonalDense
+from roboc_keras.models.parts import prelu, require_size
+
+FEATURES = 256
+
+
+def small_cnn(
+    input_shape: tuple[int, int, int],
+    classes: int = 10,
+    *,
+    scale: float = 10.0,
+    head: keras.Layer | None = None,
+    for_bounds: bool = False,
+) -> keras.Model:
+    """The paper's network for MNIST and Fashion-MNIST.
+
+    Args:
+        head: takes the place of `OrthogonalDense(classes, scale)`.
+        for_bounds: the variant that trains well under interval bounds: ReLU for PReLU, no dropout,
+            smaller initial weights, and linear features, which fold into the head.
+    """
+    require_size("small_cnn", input_shape, 16)
+
+    def activated(layer: type[keras.Layer], *sizes: int) -> list[keras.Layer]:
+        if for_bounds:
+            return [layer(*sizes, activation="relu", **_gentle_start())]
+        if layer is layers.Conv2D:
+            return [layer(*sizes, kernel_initializer="he_normal"), prelu(4)]
+        # PyTorch's default for a linear layer, which the paper's results rest on: uniform in ±1/√fan-in.
+        start = keras.initializers.VarianceScaling(1 / 3, distribution="uniform")
+        return [layer(*sizes, kernel_initializer=start), prelu(2)]
+
+    stack = [keras.Input(input_shape)]
+    for filters in (32, 64):
+        stack += [*activated(layers.Conv2D, filters, 3), *activated(layers.Conv2D, filters, 3)]
+        stack += [layers.MaxPooling2D()]
+    stack += [layers.Flatten(), *activated(layers.Dense, 200)]
+    if for_bounds:
+        stack += [layers.Dense(FEATURES, **_gentle_start())]
+    else:
+        stack += [layers.Dropout(0.5), *activated(layers.Dense, FEATURES)]
+    return keras.Sequential([*stack, head or OrthogonalDense(classes, scale)], name="small_cnn")
+
+
+def strided_cnn(
+    input_shape: tuple[int, int, int], classes: int = 10, *, scale: float = 10.0, head: keras.Layer | None = None
+) -> keras.Model:
+    """The fast recipe's network for small grey images.
+
+    Strides take the place of pooling, so a pass costs a quarter of `small_cnn`'s arithmetic. The features
+    are linear, so interval bounds fold them into the head. `head` takes the place of `OrthogonalDense`.
+    """
+    require_size("strided_cnn", input_shape, 1)
+    stack = [
+        keras.Input(input_shape),
+        layers.Conv2D(32, 4, strides=2, padding="same", activation="relu", **_gentle_start()),
+        layers.Conv2D(64, 4, strides=2, padding="same", activation="relu", **_gentle_start()),
+        layers.Flatten(),
+        layers.Dense(256, activation="relu", **_gentle_start()),
+        layers.Dense(FEATURES, **_gentle_start()),
+    ]
+    return keras.Sequential([*stack, head or OrthogonalDense(classes, scale)], name="strided_cnn")
+
+
+def _gentle_start() -> dict[str, Any]:
+    """Deviation 0.7/√fan-in. Intervals widen with each layer's absolute weights, so He's √2 is too much."""
+    return {"kernel_initializer": keras.initializers.VarianceScaling(0.7**2, distribution="untruncated_normal")}

@@ -1,0 +1,15 @@
+"""Pieces that the networks share."""
+
+import keras
+
+
+def prelu(rank: int) -> keras.Layer:
+    """The paper's activation: one slope, starting at 0.25. Keras's default is a slope per element, at 0."""
+    return keras.layers.PReLU(keras.initializers.Constant(0.25), shared_axes=list(range(1, rank)))
+
+
+def require_size(name: str, input_shape: tuple[int, int, int], least: int) -> None:
+    if len(input_shape) != 3 or min(input_shape[:2]) < least:
+        raise ValueError(
+            f"{name} needs images of (height, width, channels), at least {least}×{least}, not {input_shape}."
+        )
