@@ -1,0 +1,94 @@
+"""What all attacks share: checked settings, and the call from arrays to adversarial images."""
+
+import abc
+import dataclasses
+import math
+import numbers
+from typing import Any, ClassVar
+
+import keras
+import numpy as np
+
+from roboc_keras.attacks.victim import BATCH_SIZE, Victim, require_count
+from roboc_keras.balls import Ball
+from roboc_keras.inputs import checked
+
+# Examples are searched in pools of about this many pixels: enough to refill batches as broken examples
+# leave, and few enough that the working memory does not grow with the data.
+_POOL_PIXELS = 2**20
+
+
+@dataclasses.dataclass(frozen=True)
+class Attack(abc.ABC):
+    """A search of `ball`, around each image, for a point that the classifier gets wrong."""
+
+    ball: Ball
+    norms: ClassVar[tuple[str, ...]] = ("linf", "l2", "l1")
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.ball, Ball):
+            raise ValueError(f"`ball` must be a ball such as `Linf(0.3)`, but is {self.ball!r}.")
+        if self.ball.name not in self.norms:
+            raise ValueError(
+                f"{type(self).__name__} works in {' and '.join(self.norms)}, but the ball is {self.ball.name}."
+            )
+
+    @property
+    @abc.abstractmethod
+    def name(self) -> str:
+        """A short label for reports, such as "pgd40"."""
+
+    def __call__(
+        self,
+        classifier: keras.Model,
+        images: Any,
+        labels: Any,
+        *,
+        seed: int = 0,
+        batch_size: int = BATCH_SIZE,
+    ) -> np.ndarray:
+        """Attack `images`, `(N, height, width, channels)` in [0, 1], whose true classes are `labels`.
+
+        Returns float32 images of the same shape, each inside its ball and [0, 1].
+        """
+        images, labels = checked(images, labels, classifier)
+        victim = Victim(classifier, batch_size)
+        victim.refuse_probabilities(images)
+        return self.perturb(victim, images, labels, generator(seed))
+
+    def perturb(
+        self, victim: Victim, images: np.ndarray, labels: np.ndarray, random: np.random.Generator
+    ) -> np.ndarray:
+        """As calling the attack, for inputs that have been checked."""
+        adversarial = np.empty(images.shape, np.float32)
+        size = max(_POOL_PIXELS // images[0].size, victim.batch_size)
+        for start in range(0, len(images), size):
+            pool = slice(start, start + size)
+            pixels = np.asarray(images[pool], np.float32)
+            adversarial[pool] = self._search(victim, pixels, labels[pool].astype(np.int32), random)
+        return adversarial
+
+    @abc.abstractmethod
+    def _search(
+        self, victim: Victim, images: np.ndarray, labels: np.ndarray, random: np.random.Generator
+    ) -> np.ndarray:
+        """Attack one pool of float32 images."""
+
+    def _require_counts(self, *names: str, least: int = 1) -> None:
+        for name in names:
+            require_count(name, getattr(self, name), least)
+
+    def _require_size(self, name: str) -> None:
+        value = getattr(self, name)
+        if not isinstance(value, numbers.Real) or not 0 <= float(value) < math.inf:
+            raise ValueError(f"`{name}` must be a finite number, 0 or more, but is {value!r}.")
+
+
+def generator(seed: int | np.random.Generator) -> np.random.Generator:
+    if not isinstance(seed, np.random.Generator) and (not isinstance(seed, int | np.integer) or seed < 0):
+        raise ValueError(f"`seed` must be a whole number, 0 or more, but is {seed!r}.")
+    return np.random.default_rng(seed)
+
+
+def stateless_seed(random: np.random.Generator) -> np.ndarray:
+    return random.integers(2**31 - 1, size=2, dtype=np.int32)

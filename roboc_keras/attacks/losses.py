@@ -1,0 +1,90 @@
+"""What attacks maximise. `logits` are float32 `(batch, classes)`; every result is `(batch,)`."""
+
+from collections.abc import Callable
+
+import tensorflow as tf
+
+from roboc_keras.attacks.victim import LogitsOf, Rows
+
+
+def fooled(logits: tf.Tensor, labels: tf.Tensor) -> tf.Tensor:
+    """Whether the prediction is wrong. NaN logits are never right."""
+    wrong = tf.not_equal(tf.argmax(logits, axis=1, output_type=tf.int32), tf.cast(labels, tf.int32))
+    return wrong | tf.reduce_any(tf.math.is_nan(logits), axis=1)
+
+
+def margin(logits: tf.Tensor, labels: tf.Tensor, targets: tf.Tensor | None = None) -> tf.Tensor:
+    """The target's logit, or else the highest wrong one, less the true logit."""
+    rival = tf.reduce_max(_wrong(logits, labels), axis=1) if targets is None else _of(logits, targets)
+    return rival - _of(logits, labels)
+
+
+def log_odds(logits: tf.Tensor, labels: tf.Tensor, targets: tf.Tensor | None = None) -> tf.Tensor:
+    """log((1 - p) / p) for the true class, or log(p / (1 - p)) for a target.
+
+    This rises with the cross-entropy, so its gradient points the same way. But that of the cross-entropy
+    loses the true class to rounding at a logit gap of 17, and is zero from about 100.
+    """
+    if targets is not None:
+        return -log_odds(logits, targets)
+    return tf.reduce_logsumexp(_wrong(logits, labels), axis=1) - _of(logits, labels)
+
+
+def cross_entropy(logits: tf.Tensor, labels: tf.Tensor, targets: tf.Tensor | None = None) -> tf.Tensor:
+    """As other libraries compute it, saturation included."""
+    if targets is not None:
+        return -cross_entropy(logits, targets)
+    return tf.nn.sparse_softmax_cross_entropy_with_logits(labels, logits)
+
+
+def dlr(logits: tf.Tensor, labels: tf.Tensor, targets: tf.Tensor | None = None) -> tf.Tensor:
+    """The margin over the spread of the top logits (Croce and Hein, 2020, Eq. 6 and 7).
+
+    It needs three classes, or four with a target. With fewer, this is the margin itself.
+    """
+    needed = 3 if targets is None else 4
+    if logits.shape[1] < needed:
+        return margin(logits, labels, targets)
+    top = tf.math.top_k(logits, needed).values
+    return margin(logits, labels, targets) / (top[:, 0] - tf.reduce_mean(top[:, 2:], axis=1) + 1e-12)
+
+
+LOSSES: dict[str, Callable[..., tf.Tensor]] = {
+    "ce": log_odds,
+    "plain_ce": cross_entropy,
+    "dlr": dlr,
+    "margin": margin,
+}
+
+
+def require_loss(loss: str) -> None:
+    if not isinstance(loss, str) or loss not in LOSSES:
+        raise ValueError(f"`loss` must be one of {', '.join(LOSSES)}, but is {loss!r}.")
+
+
+def probe(logits_of: LogitsOf, candidate: tf.Tensor, rows: Rows, loss: str) -> tuple[tf.Tensor, ...]:
+    """The loss at `candidate`, its gradient, and whether it fools the classifier, from one pass each way."""
+    with tf.GradientTape(watch_accessed_variables=False) as tape:
+        tape.watch(candidate)
+        logits = logits_of(candidate)
+        value = LOSSES[loss](logits, rows["labels"], rows.get("targets"))
+    return value, gradient(tape, value, candidate), fooled(logits, rows["labels"])
+
+
+def gradient(tape: tf.GradientTape, value: tf.Tensor, candidate: tf.Tensor) -> tf.Tensor:
+    """Zero, not None, where the classifier blocks gradients."""
+    result = tf.convert_to_tensor(tape.gradient(value, candidate, unconnected_gradients="zero"))
+    result.set_shape(candidate.shape)
+    return result
+
+
+def _of(logits: tf.Tensor, classes: tf.Tensor) -> tf.Tensor:
+    return tf.reduce_sum(tf.where(_is(classes, logits), logits, 0.0), axis=1)
+
+
+def _wrong(logits: tf.Tensor, labels: tf.Tensor) -> tf.Tensor:
+    return tf.where(_is(labels, logits), -float("inf"), logits)
+
+
+def _is(classes: tf.Tensor, logits: tf.Tensor) -> tf.Tensor:
+    return tf.one_hot(classes, tf.shape(logits)[1], on_value=True, off_value=False)

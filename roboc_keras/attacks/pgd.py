@@ -1,0 +1,180 @@
+"""Projected gradient descent (Madry et al., 2018), and the attacks that are special cases of it."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import ClassVar
+
+import numpy as np
+import tensorflow as tf
+
+from roboc_keras.attacks import losses
+from roboc_keras.attacks.base import Attack, stateless_seed
+from roboc_keras.attacks.search import search
+from roboc_keras.attacks.victim import LogitsOf, Rows, Victim
+from roboc_keras.balls import L1, Ball
+
+LossOf = Callable[[tf.Tensor], tf.Tensor]
+
+
+@dataclasses.dataclass(frozen=True)
+class PGD(Attack):
+    """`steps` uphill steps of length `step_size` (in pixel units; by default 2.5 ε / steps).
+
+    Returns the last point, as is the custom. With `early_stop` it returns the first misclassified one, and
+    spends nothing more on that example.
+    """
+
+    steps: int = 40
+    step_size: float | None = None
+    random_start: bool = True
+    loss: str = "ce"
+    early_stop: bool = False
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self._require_counts("steps")
+        losses.require_loss(self.loss)
+        if self.step_size is not None:
+            self._require_size("step_size")
+
+    @property
+    def name(self) -> str:
+        return f"pgd{self.steps}"
+
+    @property
+    def step_length(self) -> float:
+        """`step_size`, or its default."""
+        return 2.5 * self.ball.epsilon / self.steps if self.step_size is None else float(self.step_size)
+
+    def maximise(
+        self,
+        loss_of: LossOf,
+        images: tf.Tensor,
+        *,
+        seed: tf.Tensor,
+        start: tf.Tensor | None = None,
+        radius: float | tf.Tensor = 1.0,
+    ) -> tf.Tensor:
+        """Climb `loss_of(candidates) -> (batch,)` inside the caller's graph, taking no weight gradients.
+
+        `seed` is an int32 `(2,)` stateless seed. `start`, if given, is projected into the ball and replaces
+        the random start. `radius` multiplies epsilon and the step size.
+        """
+        images, radius = tf.cast(images, tf.float32), tf.cast(radius, tf.float32)
+        ball = dataclasses.replace(self._geometry, epsilon=radius * self.ball.epsilon)
+        if start is not None:
+            start = ball.project(images, tf.cast(start, tf.float32))
+        else:
+            start = ball.random_start(images, seed) if self.random_start else images
+        return _ascend(loss_of, images, start, ball, radius * self.step_length, self.steps)
+
+    @property
+    def _geometry(self) -> Ball:
+        return self.ball
+
+    def _search(
+        self, victim: Victim, images: np.ndarray, labels: np.ndarray, random: np.random.Generator
+    ) -> np.ndarray:
+        start = (
+            self.ball.random_start(images, stateless_seed(random)).numpy() if self.random_start else images
+        )
+        rows = {"images": images, "labels": labels, "candidate": start}
+        settings = {"ball": self._geometry, "step_size": self.step_length, "loss": self.loss}
+        if self.early_stop:
+            return search(victim, _step_or_stop, {**rows, "best": start}, self.steps + 1, **settings)
+        return victim.map(_all_steps, rows, steps=self.steps, **settings)["candidate"]
+
+
+@dataclasses.dataclass(frozen=True)
+class FGSM(PGD):
+    """One step of length ε from the clean image (Goodfellow et al., 2015)."""
+
+    steps: int = 1
+    random_start: bool = False
+
+    @property
+    def name(self) -> str:
+        return "fgsm"
+
+    @property
+    def step_length(self) -> float:
+        return self.ball.epsilon if self.step_size is None else float(self.step_size)
+
+
+@dataclasses.dataclass(frozen=True)
+class SLIDE(PGD):
+    """Sparse L1 descent (Tramèr and Boneh, 2019) from the clean image, with the exact projection."""
+
+    steps: int = 50
+    random_start: bool = False
+    norms: ClassVar[tuple[str, ...]] = ("l1",)
+
+    @property
+    def name(self) -> str:
+        return "slide"
+
+
+@dataclasses.dataclass(frozen=True)
+class DensePGD(PGD):
+    """The L1 PGD of foolbox and of the paper's tables. It spreads its budget over all pixels, and is weak."""
+
+    steps: int = 50
+    norms: ClassVar[tuple[str, ...]] = ("l1",)
+
+    @property
+    def name(self) -> str:
+        return f"dense-pgd{self.steps}"
+
+    @property
+    def _geometry(self) -> Ball:
+        return _DenseL1(self.ball.epsilon)
+
+
+class _DenseL1(L1):
+    def direction(self, gradient: tf.Tensor, at: tf.Tensor | None = None) -> tf.Tensor:
+        return self.unit(gradient)
+
+    def project(self, images: tf.Tensor, candidate: tf.Tensor) -> tf.Tensor:
+        return self.shrink(images, candidate)
+
+
+def _ascend(
+    loss_of: LossOf, images: tf.Tensor, start: tf.Tensor, ball: Ball, step_size: tf.Tensor, steps: int
+) -> tf.Tensor:
+    def step(candidate: tf.Tensor) -> list[tf.Tensor]:
+        with tf.GradientTape(watch_accessed_variables=False) as tape:
+            tape.watch(candidate)
+            loss = loss_of(candidate)
+        moved = _moved(ball, images, candidate, losses.gradient(tape, loss, candidate), step_size)
+        moved.set_shape(images.shape)
+        return [moved]
+
+    start.set_shape(images.shape)
+    if isinstance(steps, int) and steps == 1:  # Without a loop, the graph optimiser sees the whole step.
+        return tf.stop_gradient(step(start)[0])
+    (end,) = tf.while_loop(lambda _: True, step, [start], maximum_iterations=steps, parallel_iterations=1)
+    return tf.stop_gradient(end)
+
+
+def _moved(
+    ball: Ball, images: tf.Tensor, candidate: tf.Tensor, gradient: tf.Tensor, step_size: tf.Tensor
+) -> tf.Tensor:
+    return ball.project(images, candidate + step_size * ball.direction(gradient, candidate))
+
+
+def _all_steps(
+    logits_of: LogitsOf, rows: Rows, ball: Ball, step_size: tf.Tensor, steps: int, loss: str
+) -> Rows:
+    def loss_of(candidate: tf.Tensor) -> tf.Tensor:
+        return losses.LOSSES[loss](logits_of(candidate), rows["labels"])
+
+    return {"candidate": _ascend(loss_of, rows["images"], rows["candidate"], ball, step_size, steps)}
+
+
+def _step_or_stop(
+    logits_of: LogitsOf, rows: Rows, index: tf.Tensor, ball: Ball, step_size: tf.Tensor, loss: str
+) -> Rows:
+    candidate = rows["candidate"]
+    _, gradient, fooled = losses.probe(logits_of, candidate, rows, loss)
+    moved = _moved(ball, rows["images"], candidate, gradient, step_size)
+    return {"candidate": moved, "best": candidate, "done": fooled}

@@ -1,0 +1,204 @@
+"""Threat models: how far an attacker may move an image, and the geometry of each norm.
+
+Every method works per example on float32 `(batch, ...)` tensors, eagerly, in a graph or under XLA.
+"""
+
+import abc
+import dataclasses
+import math
+import numbers
+from collections.abc import Callable
+from typing import ClassVar
+
+import tensorflow as tf
+
+
+@dataclasses.dataclass(frozen=True)
+class Ball(abc.ABC):
+    """The images in [0, 1] within `epsilon` of a clean one. `epsilon` may be a scalar tensor."""
+
+    epsilon: float
+    name: ClassVar[str]
+
+    def __post_init__(self) -> None:
+        if tf.is_tensor(self.epsilon):
+            return
+        if not isinstance(self.epsilon, numbers.Real) or not 0 <= self.epsilon < math.inf:
+            raise ValueError(f"`epsilon` must be a finite number, 0 or more, but is {self.epsilon!r}.")
+        object.__setattr__(self, "epsilon", float(self.epsilon))
+
+    @abc.abstractmethod
+    def norm(self, perturbation: tf.Tensor) -> tf.Tensor:
+        """The length of each perturbation, `(batch,)`."""
+
+    @abc.abstractmethod
+    def direction(self, gradient: tf.Tensor, at: tf.Tensor | None = None) -> tf.Tensor:
+        """An uphill step of length 1 from the point `at`, whatever the gradient's scale. NaN counts as 0."""
+
+    @abc.abstractmethod
+    def _uniform(self, images: tf.Tensor, seed: tf.Tensor) -> tf.Tensor:
+        """Perturbations drawn uniformly from the unit ball."""
+
+    def random_start(self, images: tf.Tensor, seed: tf.Tensor) -> tf.Tensor:
+        """A uniform point of each ball, clipped to [0, 1]. `seed` is an int32 `(2,)` stateless seed."""
+        return clip(images + self.epsilon * self._uniform(images, seed))
+
+    def shrink(self, images: tf.Tensor, candidate: tf.Tensor) -> tf.Tensor:
+        """Scale down each perturbation that is too long, then clip to [0, 1]."""
+        perturbation = candidate - images
+        factor = tf.minimum(tf.math.divide_no_nan(self.epsilon, self.norm(perturbation)), 1.0)
+        # Clipping last is safe: it only brings a pixel closer to its clean value.
+        return clip(images + scaled(perturbation, factor))
+
+    def project(self, images: tf.Tensor, candidate: tf.Tensor) -> tf.Tensor:
+        """Bring `candidate` into the ball around `images` and into [0, 1]."""
+        return self.shrink(images, candidate)
+
+    def contains(self, images: tf.Tensor, candidate: tf.Tensor) -> tf.Tensor:
+        """Whether each candidate lies in its ball, to within float32 rounding, and in [0, 1]."""
+        near = self.norm(candidate - images) <= self.epsilon * (1 + 1e-5) + 1e-6
+        return near & tf.reduce_all(flat(tf.equal(clip(candidate), candidate)), axis=1)
+
+    def unit(self, perturbation: tf.Tensor) -> tf.Tensor:
+        """Each perturbation scaled to length 1. Zero stays zero."""
+        # Dividing by the largest entry first keeps squares from underflowing or overflowing.
+        perturbation = by_largest(perturbation)
+        return scaled(perturbation, tf.math.reciprocal_no_nan(self.norm(perturbation)))
+
+
+class Linf(Ball):
+    """No pixel moves by more than `epsilon`."""
+
+    name = "linf"
+
+    def norm(self, perturbation: tf.Tensor) -> tf.Tensor:
+        return tf.reduce_max(tf.abs(flat(perturbation)), axis=1)
+
+    def direction(self, gradient: tf.Tensor, at: tf.Tensor | None = None) -> tf.Tensor:
+        return tf.cast(gradient > 0, tf.float32) - tf.cast(gradient < 0, tf.float32)
+
+    def shrink(self, images: tf.Tensor, candidate: tf.Tensor) -> tf.Tensor:
+        """Clamp each pixel, which is the exact projection."""
+        return clip(tf.minimum(tf.maximum(candidate, images - self.epsilon), images + self.epsilon))
+
+    def _uniform(self, images: tf.Tensor, seed: tf.Tensor) -> tf.Tensor:
+        return tf.random.stateless_uniform(tf.shape(images), seed, -1.0, 1.0)
+
+
+class L2(Ball):
+    """The Euclidean length of the perturbation is at most `epsilon`."""
+
+    name = "l2"
+
+    def norm(self, perturbation: tf.Tensor) -> tf.Tensor:
+        return tf.sqrt(total(tf.square(perturbation)))
+
+    def direction(self, gradient: tf.Tensor, at: tf.Tensor | None = None) -> tf.Tensor:
+        return self.unit(gradient)
+
+    def _uniform(self, images: tf.Tensor, seed: tf.Tensor) -> tf.Tensor:
+        # Dropping two coordinates of a uniform point of the sphere leaves a uniform point of the ball.
+        normal = tf.random.stateless_normal(tf.shape(flat(images)) + tf.constant([0, 2]), seed)
+        return tf.reshape(self.unit(normal)[:, 2:], tf.shape(images))
+
+
+class L1(Ball):
+    """The absolute changes of all pixels add up to at most `epsilon`."""
+
+    name = "l1"
+
+    def norm(self, perturbation: tf.Tensor) -> tf.Tensor:
+        return total(tf.abs(perturbation))
+
+    def direction(self, gradient: tf.Tensor, at: tf.Tensor | None = None) -> tf.Tensor:
+        """Move the steepest 1% of the pixels that are free to move (Tramèr and Boneh, 2019).
+
+        The steepest step proper moves a single pixel, and would need thousands of steps.
+        """
+        gradient = finite(gradient)
+        if at is not None:
+            blocked = ((at <= 0) & (gradient < 0)) | ((at >= 1) & (gradient > 0))
+            gradient = tf.where(blocked, 0.0, gradient)
+        pixels = tf.shape(flat(gradient))[1]
+        return sparse_step(gradient, 1 + (pixels - 1) // 100)
+
+    def project(self, images: tf.Tensor, candidate: tf.Tensor) -> tf.Tensor:
+        """The nearest point of ball and box together (Croce and Hein, 2021, Section 3)."""
+        perturbation = candidate - images
+        size, inside_box = tf.abs(perturbation), tf.abs(clip(candidate) - images)
+
+        def lowered(by: tf.Tensor) -> tf.Tensor:
+            return tf.minimum(tf.nn.relu(size - wide(by, size)), inside_box)
+
+        threshold = _least(lambda by: total(lowered(by)) <= self.epsilon, tf.reduce_max(flat(size), axis=1))
+        threshold = tf.where(total(inside_box) <= self.epsilon, 0.0, threshold)
+        return clip(images + tf.sign(perturbation) * lowered(threshold))
+
+    def _uniform(self, images: tf.Tensor, seed: tf.Tensor) -> tf.Tensor:
+        # Likewise with Laplace noise and one spare coordinate.
+        draws = tf.random.stateless_uniform(tf.shape(flat(images)) + tf.constant([0, 1]), seed, -1.0, 1.0)
+        laplace = tf.sign(draws) * tf.math.log(tf.maximum(tf.abs(draws), 1e-7))
+        return tf.reshape(self.unit(laplace)[:, 1:], tf.shape(images))
+
+
+def named(norm: str, epsilon: float) -> Ball:
+    """The ball of the norm "linf", "l2" or "l1"."""
+    for ball in (Linf, L2, L1):
+        if ball.name == str(norm).lower():
+            return ball(epsilon)
+    raise ValueError(f"`norm` must be linf, l2 or l1, but is {norm!r}.")
+
+
+def sparse_step(gradient: tf.Tensor, count: tf.Tensor) -> tf.Tensor:
+    """Signs of the `count` largest entries (a scalar, or one count per example), at L1 length 1."""
+    size = tf.abs(flat(gradient))
+    largest = tf.math.top_k(size, tf.maximum(tf.reduce_max(count), 1)).values
+    last = tf.broadcast_to(count - 1, tf.shape(size)[:1])
+    kept = tf.abs(gradient) >= wide(tf.gather(largest, last, batch_dims=1), gradient)
+    signs = tf.sign(gradient) * tf.cast(kept, tf.float32)
+    return scaled(signs, tf.math.reciprocal_no_nan(total(tf.abs(signs))))
+
+
+def clip(images: tf.Tensor) -> tf.Tensor:
+    return tf.minimum(tf.maximum(images, 0.0), 1.0)
+
+
+def finite(values: tf.Tensor) -> tf.Tensor:
+    """`values` with NaN as 0 and infinities as large numbers."""
+    return tf.where(tf.math.is_nan(values), tf.zeros_like(values), tf.clip_by_value(values, -1e30, 1e30))
+
+
+def by_largest(values: tf.Tensor) -> tf.Tensor:
+    """Each example made finite and divided by its largest magnitude."""
+    values = finite(values)
+    return scaled(values, 1 / tf.maximum(tf.reduce_max(tf.abs(flat(values)), axis=1), 1e-37))
+
+
+def flat(values: tf.Tensor) -> tf.Tensor:
+    """`(batch, ...)` as `(batch, pixels)`, even for an empty batch."""
+    shape = tf.shape(values)
+    return tf.reshape(values, [shape[0], tf.reduce_prod(shape[1:])])
+
+
+def total(values: tf.Tensor) -> tf.Tensor:
+    """The sum over each example, `(batch,)`."""
+    return tf.reduce_sum(values, axis=list(range(1, len(values.shape))))
+
+
+def wide(numbers: tf.Tensor, like: tf.Tensor) -> tf.Tensor:
+    """One number per example, shaped to broadcast against `like`."""
+    return tf.reshape(numbers, [-1] + [1] * (len(like.shape) - 1))
+
+
+def scaled(values: tf.Tensor, factors: tf.Tensor) -> tf.Tensor:
+    """Each example times its own factor."""
+    return values * wide(factors, values)
+
+
+def _least(holds: Callable[[tf.Tensor], tf.Tensor], high: tf.Tensor) -> tf.Tensor:
+    """Bisect [0, `high`] to float32 precision for the least value that `holds`; `high` itself must."""
+
+    def halve(high: tf.Tensor, width: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
+        return tf.where(holds(high - width), high - width, high), width / 2
+
+    return tf.while_loop(lambda *_: True, halve, (high, high / 2), maximum_iterations=24)[0]
