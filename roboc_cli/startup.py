@@ -4,6 +4,7 @@ import math
 import os
 import sys
 import tempfile
+import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from fractions import Fraction
@@ -19,6 +20,7 @@ def run_script(usage: str, values: flags.FlagValues, main: Callable[[], None]) -
     if {"-h", "--help"} & set(sys.argv[1:]):
         print(usage, *(_describe(values[name]) for name in values), sep="\n")
         return
+    warnings.formatwarning = lambda message, *_, **__: f"Warning: {message}\n"
     try:
         if stray := values(sys.argv)[1:]:
             raise ValueError(f"Unexpected argument {stray[0]!r}. Flags look like --name=value; see --help.")

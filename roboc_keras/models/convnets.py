@@ -50,7 +50,11 @@ def small_cnn(
 
 
 def strided_cnn(
-    input_shape: tuple[int, int, int], classes: int = 10, *, scale: float = 10.0, head: keras.Layer | None = None
+    input_shape: tuple[int, int, int],
+    classes: int = 10,
+    *,
+    scale: float = 10.0,
+    head: keras.Layer | None = None,
 ) -> keras.Model:
     """The fast recipe's network for small grey images.
 
@@ -71,4 +75,6 @@ def strided_cnn(
 
 def _gentle_start() -> dict[str, Any]:
     """Deviation 0.7/√fan-in. Intervals widen with each layer's absolute weights, so He's √2 is too much."""
-    return {"kernel_initializer": keras.initializers.VarianceScaling(0.7**2, distribution="untruncated_normal")}
+    return {
+        "kernel_initializer": keras.initializers.VarianceScaling(0.7**2, distribution="untruncated_normal")
+    }

@@ -1,0 +1,201 @@
+"""What training minimises. A method is a small objective on the trainer's one `train_step`.
+
+Every objective has the form
+
+    natural + robust_weight · [(1 − λ) · robust + λ · bound]
+
+where `natural` sees the clean images, `robust` the attacked ones, `bound` the whole Linf box around
+each image, and λ is `bound_weight`. Losses are per example: float32 `(batch,)`.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cached_property
+
+import keras
+import tensorflow as tf
+
+from roboc_keras import bounds, forward, heads
+from roboc_keras.layers import CenterDense
+from roboc_keras.losses import center_distance
+
+ImageFunction = Callable[[tf.Tensor], tf.Tensor]
+
+
+@dataclass
+class Network:
+    """A classifier as an objective sees it during one step: in one mode and one precision."""
+
+    classifier: keras.Model
+    dtype: str = "float32"
+    training: bool = False
+
+    @cached_property
+    def logits(self) -> ImageFunction:
+        return forward.logits(self.classifier, dtype=self.dtype, training=self.training)
+
+    @cached_property
+    def features(self) -> ImageFunction:
+        with tf.init_scope():
+            encoder = heads.encoder(self.classifier)
+        return forward.forward(encoder, dtype=self.dtype, training=self.training)
+
+    @cached_property
+    def head(self) -> keras.Layer:
+        return heads.head(self.classifier)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Objective:
+    """The base of all methods. As it stands it is PGD adversarial training (Madry et al., 2018).
+
+    Args:
+        bound_weight: λ, the part of the robust term that goes to interval bounds. Needs an Linf ball.
+        natural_share, bound_share: the part of each batch on which that term is computed. Below 1 it is
+            a cheaper estimate of the same loss, unbiased as long as the batches are shuffled.
+    """
+
+    bound_weight: float = 0.0
+    natural_share: float = 1.0
+    bound_share: float = 1.0
+
+    def __post_init__(self) -> None:
+        _require_fraction("bound_weight", self.bound_weight)
+        for name in ("natural_share", "bound_share"):
+            if not 0 < getattr(self, name) <= 1:
+                raise ValueError(f"`{name}` must lie in (0, 1], but is {getattr(self, name)}.")
+
+    @property
+    def robust_weight(self) -> float:
+        return 1.0
+
+    @property
+    def needs_attack(self) -> bool:
+        return self.robust_weight > 0 and self.bound_weight < 1
+
+    @property
+    def needs_bounds(self) -> bool:
+        return self.robust_weight > 0 and self.bound_weight > 0
+
+    def check(self, classifier: keras.Model) -> None:
+        """Raise `ValueError` if this objective cannot train `classifier`."""
+        if self.needs_bounds and (obstacle := bounds.obstacle(classifier)):
+            raise ValueError(f"A bound weight above 0 needs interval bounds. {obstacle}")
+
+    def attack_loss(self, network: Network, images: tf.Tensor, labels: tf.Tensor) -> ImageFunction:
+        """What the inner attack maximises, as a function of the candidate images."""
+        logits = network.logits
+        return lambda candidates: _cross_entropy(logits(candidates), labels)
+
+    def natural(self, network: Network, images: tf.Tensor, labels: tf.Tensor) -> tf.Tensor:
+        return tf.zeros(tf.shape(labels))
+
+    def robust(
+        self, network: Network, images: tf.Tensor, attacked: tf.Tensor, labels: tf.Tensor
+    ) -> tf.Tensor:
+        return self.attack_loss(network, images, labels)(attacked)
+
+    def bound(self, network: Network, margins: tf.Tensor) -> tf.Tensor:
+        """The loss of `margins`, upper bounds of z_k − z_y: here the worst cross-entropy they allow."""
+        return tf.reduce_logsumexp(margins, axis=1)
+
+    def __call__(
+        self, network: Network, images: tf.Tensor, attacked: tf.Tensor, labels: tf.Tensor, epsilon: tf.Tensor
+    ) -> tf.Tensor:
+        def bound(images: tf.Tensor, labels: tf.Tensor) -> tf.Tensor:
+            lower, upper = tf.maximum(images - epsilon, 0.0), tf.minimum(images + epsilon, 1.0)
+            margins = bounds.margin_bounds(network.classifier, lower, upper, labels, dtype=network.dtype)
+            return self.bound(network, margins)
+
+        loss = _on_share(self.natural_share, lambda x, y: self.natural(network, x, y), images, labels)
+        if self.needs_attack:
+            robust = self.robust(network, images, attacked, labels)
+            loss += self.robust_weight * (1 - self.bound_weight) * robust
+        if self.needs_bounds:
+            loss += (
+                self.robust_weight * self.bound_weight * _on_share(self.bound_share, bound, images, labels)
+            )
+        return loss
+
+
+@dataclass(frozen=True)
+class Compactness(Objective):
+    """α‖f(x) − w_y‖²/P + (1 − α) max ‖f(x′) − w_y‖²/P (Xu, Li and Yang, 2021, Eq. 3.10).
+
+    Needs a head of fixed centres, such as `OrthogonalDense`. α = 1 is clean training and runs no attack.
+    The bound term is (s²/P) · `BOUND_SCALE` · logsumexp(`BOUND_SHARPNESS` · u/s²), for margin bounds u. Logits
+    grow with s² and distances with s²/P, so the terms keep their balance whatever the head's size.
+    """
+
+    BOUND_SCALE = 0.256
+    BOUND_SHARPNESS = 8.0
+
+    alpha: float = 0.3
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        _require_fraction("alpha", self.alpha)
+
+    @property
+    def robust_weight(self) -> float:
+        return 1 - self.alpha
+
+    def check(self, classifier: keras.Model) -> None:
+        if not isinstance(head := heads.head(classifier), CenterDense):
+            raise ValueError(
+                f"Compactness needs a classifier that ends in rk.OrthogonalDense, not {type(head).__name__}. "
+                "Convert it with rk.with_orthogonal_head(model)."
+            )
+        super().check(classifier)
+
+    def attack_loss(self, network: Network, images: tf.Tensor, labels: tf.Tensor) -> ImageFunction:
+        features = network.features
+        return lambda candidates: center_distance(features(candidates), labels, network.head.kernel)
+
+    def natural(self, network: Network, images: tf.Tensor, labels: tf.Tensor) -> tf.Tensor:
+        return self.alpha * self.attack_loss(network, images, labels)(images)
+
+    def bound(self, network: Network, margins: tf.Tensor) -> tf.Tensor:
+        gap, width = network.head.scale**2, network.head.kernel.shape[0]
+        return gap / width * self.BOUND_SCALE * super().bound(network, self.BOUND_SHARPNESS / gap * margins)
+
+
+@dataclass(frozen=True)
+class CrossEntropy(Objective):
+    """α CE(x) + (1 − α) max CE(x′), on any head. α = 1 is standard training, α = 0 adversarial training."""
+
+    alpha: float = 0.0
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        _require_fraction("alpha", self.alpha)
+
+    @property
+    def robust_weight(self) -> float:
+        return 1 - self.alpha
+
+    def natural(self, network: Network, images: tf.Tensor, labels: tf.Tensor) -> tf.Tensor:
+        if self.alpha == 0:
+            return super().natural(network, images, labels)
+        return self.alpha * _cross_entropy(network.logits(images), labels)
+
+
+def _cross_entropy(logits: tf.Tensor, labels: tf.Tensor) -> tf.Tensor:
+    return tf.nn.sparse_softmax_cross_entropy_with_logits(labels, logits)
+
+
+def _on_share(
+    share: float, loss_of: Callable[[tf.Tensor, tf.Tensor], tf.Tensor], images: tf.Tensor, labels: tf.Tensor
+) -> tf.Tensor:
+    """`loss_of` on the head of the batch, scaled and padded with zeros so that its mean stands for all."""
+    if share == 1:
+        return loss_of(images, labels)
+    batch = tf.shape(labels)[0]
+    count = tf.cast(tf.math.ceil(share * tf.cast(batch, tf.float32)), tf.int32)
+    loss = loss_of(images[:count], labels[:count]) * tf.cast(batch / count, tf.float32)
+    return tf.pad(loss, [[0, batch - count]])
+
+
+def _require_fraction(name: str, value: float) -> None:
+    if not 0 <= value <= 1:
+        raise ValueError(f"`{name}` must lie in [0, 1], but is {value}.")
