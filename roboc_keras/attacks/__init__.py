@@ -1,6 +1,11 @@
 """Searches for the worst case. Each is called as `attack(classifier, images, labels, seed=0)`."""
 
+from roboc_keras.attacks.apgd import APGD
 from roboc_keras.attacks.base import Attack
+from roboc_keras.attacks.carlini_wagner import CarliniWagner
+from roboc_keras.attacks.deepfool import DeepFool
+from roboc_keras.attacks.fab import FAB
 from roboc_keras.attacks.pgd import FGSM, PGD, SLIDE, DensePGD
+from roboc_keras.attacks.square import Square
 
-__all__ = ["FGSM", "PGD", "SLIDE", "Attack", "DensePGD"]
+__all__ = ["APGD", "FAB", "FGSM", "PGD", "SLIDE", "Attack", "CarliniWagner", "DeepFool", "DensePGD", "Square"]

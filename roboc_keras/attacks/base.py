@@ -9,7 +9,7 @@ from typing import Any, ClassVar
 import keras
 import numpy as np
 
-from roboc_keras.attacks.victim import BATCH_SIZE, Victim, require_count
+from roboc_keras.attacks.victim import BATCH_SIZE, Rows, Victim, require_count
 from roboc_keras.balls import Ball
 from roboc_keras.inputs import checked
 
@@ -24,6 +24,7 @@ class Attack(abc.ABC):
 
     ball: Ball
     norms: ClassVar[tuple[str, ...]] = ("linf", "l2", "l1")
+    resumes: ClassVar[bool] = False
 
     def __post_init__(self) -> None:
         if not isinstance(self.ball, Ball):
@@ -46,33 +47,44 @@ class Attack(abc.ABC):
         *,
         seed: int = 0,
         batch_size: int = BATCH_SIZE,
+        start: Any = None,
     ) -> np.ndarray:
         """Attack `images`, `(N, height, width, channels)` in [0, 1], whose true classes are `labels`.
 
-        Returns float32 images of the same shape, each inside its ball and [0, 1].
+        Returns float32 images of the same shape, each inside its ball and [0, 1]. PGD, APGD and Square can
+        carry on from `start`, such as an earlier result, which is first projected into the ball.
         """
         images, labels = checked(images, labels, classifier)
+        if start is not None:
+            start = self._checked_start(start, images, labels)
+        if not isinstance(seed, int | np.integer) or seed < 0:
+            raise ValueError(f"`seed` must be a whole number, 0 or more, but is {seed!r}.")
+        random = np.random.default_rng(seed)
         victim = Victim(classifier, batch_size)
         victim.refuse_probabilities(images)
-        return self.perturb(victim, images, labels, generator(seed))
 
-    def perturb(
-        self, victim: Victim, images: np.ndarray, labels: np.ndarray, random: np.random.Generator
-    ) -> np.ndarray:
-        """As calling the attack, for inputs that have been checked."""
         adversarial = np.empty(images.shape, np.float32)
-        size = max(_POOL_PIXELS // images[0].size, victim.batch_size)
-        for start in range(0, len(images), size):
-            pool = slice(start, start + size)
-            pixels = np.asarray(images[pool], np.float32)
-            adversarial[pool] = self._search(victim, pixels, labels[pool].astype(np.int32), random)
+        size = max(_POOL_PIXELS // images[0].size, batch_size)
+        for first in range(0, len(images), size):
+            pool = slice(first, first + size)
+            rows = {"images": np.asarray(images[pool], np.float32), "labels": labels[pool].astype(np.int32)}
+            if start is not None:
+                rows["candidate"] = self.ball.project(rows["images"], np.float32(start[pool])).numpy()
+            adversarial[pool] = self._search(victim, rows, random)
         return adversarial
 
     @abc.abstractmethod
-    def _search(
-        self, victim: Victim, images: np.ndarray, labels: np.ndarray, random: np.random.Generator
-    ) -> np.ndarray:
-        """Attack one pool of float32 images."""
+    def _search(self, victim: Victim, rows: Rows, random: np.random.Generator) -> np.ndarray:
+        """Attack one pool: "images", "labels" and, if there is a start, "candidate"."""
+
+    def _checked_start(self, start: Any, images: np.ndarray, labels: np.ndarray) -> np.ndarray:
+        if not self.resumes:
+            raise ValueError(f"{type(self).__name__} always begins at the clean image. Leave out `start`.")
+        if np.shape(start) != images.shape:
+            raise ValueError(
+                f"`start` must have the images' shape {images.shape}, but has {np.shape(start)}."
+            )
+        return checked(start, labels)[0]
 
     def _require_counts(self, *names: str, least: int = 1) -> None:
         for name in names:
@@ -82,12 +94,6 @@ class Attack(abc.ABC):
         value = getattr(self, name)
         if not isinstance(value, numbers.Real) or not 0 <= float(value) < math.inf:
             raise ValueError(f"`{name}` must be a finite number, 0 or more, but is {value!r}.")
-
-
-def generator(seed: int | np.random.Generator) -> np.random.Generator:
-    if not isinstance(seed, np.random.Generator) and (not isinstance(seed, int | np.integer) or seed < 0):
-        raise ValueError(f"`seed` must be a whole number, 0 or more, but is {seed!r}.")
-    return np.random.default_rng(seed)
 
 
 def stateless_seed(random: np.random.Generator) -> np.ndarray:

@@ -29,6 +29,7 @@ class PGD(Attack):
     random_start: bool = True
     loss: str = "ce"
     early_stop: bool = False
+    resumes: ClassVar[bool] = True
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -72,13 +73,10 @@ class PGD(Attack):
     def _geometry(self) -> Ball:
         return self.ball
 
-    def _search(
-        self, victim: Victim, images: np.ndarray, labels: np.ndarray, random: np.random.Generator
-    ) -> np.ndarray:
-        start = (
-            self.ball.random_start(images, stateless_seed(random)).numpy() if self.random_start else images
-        )
-        rows = {"images": images, "labels": labels, "candidate": start}
+    def _search(self, victim: Victim, rows: Rows, random: np.random.Generator) -> np.ndarray:
+        if self.random_start and "candidate" not in rows:
+            rows["candidate"] = self.ball.random_start(rows["images"], stateless_seed(random)).numpy()
+        start = rows.setdefault("candidate", rows["images"])
         settings = {"ball": self._geometry, "step_size": self.step_length, "loss": self.loss}
         if self.early_stop:
             return search(victim, _step_or_stop, {**rows, "best": start}, self.steps + 1, **settings)

@@ -1,6 +1,7 @@
 """A classifier under attack: compiles functions of it once, and runs them in batches."""
 
 import dataclasses
+import threading
 import weakref
 from collections.abc import Callable, Hashable
 from typing import Any
@@ -20,6 +21,7 @@ LogitsOf = Callable[[tf.Tensor], tf.Tensor]
 
 # Concrete functions hold a model's variables but not the model, so an entry goes when its model does.
 _GRAPHS: weakref.WeakKeyDictionary[keras.Model, dict[Hashable, Any]] = weakref.WeakKeyDictionary()
+_TRACING = threading.RLock()
 
 
 class Victim:
@@ -71,20 +73,20 @@ class Victim:
         }
         fixed = [(name, type(value) if name in fed else value) for name, value in settings.items()]
         key = (function, self._parts, *map(frozenset, (row_specs.items(), fed_specs.items(), fixed)))
+
+        def traced(rows: Rows, fed: Rows) -> Rows:
+            balls = {
+                name: dataclasses.replace(value, epsilon=fed[name])
+                for name, value in settings.items()
+                if isinstance(value, Ball)
+            }
+            return function(forward.logits(self.classifier), rows, **{**settings, **fed, **balls})
+
         if key not in self._graphs:
-            logits_of = forward.logits(self.classifier)
-
-            def traced(rows: Rows, fed: Rows) -> Rows:
-                balls = {
-                    name: dataclasses.replace(value, epsilon=fed[name])
-                    for name, value in settings.items()
-                    if isinstance(value, Ball)
-                }
-                return function(logits_of, rows, **{**settings, **fed, **balls})
-
-            self._graphs[key] = tf.function(traced, autograph=False).get_concrete_function(
-                row_specs, fed_specs
-            )
+            with _TRACING:
+                if key not in self._graphs:
+                    compiled = tf.function(traced, autograph=False)
+                    self._graphs[key] = compiled.get_concrete_function(row_specs, fed_specs)
         return self._graphs[key]
 
 

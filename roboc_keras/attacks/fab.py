@@ -1,0 +1,116 @@
+"""Targeted FAB, which walks along a decision boundary towards the clean image (Croce and Hein, 2020)."""
+
+import dataclasses
+
+import numpy as np
+import tensorflow as tf
+
+from roboc_keras.attacks import losses
+from roboc_keras.attacks.base import Attack
+from roboc_keras.attacks.search import search, select
+from roboc_keras.attacks.survivors import on_survivors
+from roboc_keras.attacks.victim import LogitsOf, Rows, Victim
+from roboc_keras.balls import L1, L2, Ball, clip, finite, flat, scaled, total
+
+
+@dataclasses.dataclass(frozen=True)
+class FAB(Attack):
+    """One run of `steps` steps at each of the `targets` highest wrong classes after the first `skip_targets`.
+
+    Returns the first misclassified point inside the ball, or else the clean image.
+    """
+
+    steps: int = 100
+    targets: int = 9
+    skip_targets: int = 0
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self._require_counts("steps", "targets")
+        self._require_counts("skip_targets", least=0)
+
+    @property
+    def name(self) -> str:
+        return "fab-t"
+
+    def _search(self, victim: Victim, rows: Rows, random: np.random.Generator) -> np.ndarray:
+        def run(rows: Rows) -> np.ndarray:
+            rows |= {"candidate": rows["images"], "best": rows["images"]}
+            return search(victim, _step, rows, self.steps, ball=self.ball)
+
+        return on_survivors(victim, rows, run, targets=self.targets, skip_targets=self.skip_targets)
+
+
+def _step(logits_of: LogitsOf, rows: Rows, index: tf.Tensor, ball: Ball) -> Rows:
+    images, here = rows["images"], rows["candidate"]
+    margin, normal, _ = losses.probe(logits_of, here, rows, "margin")
+    normal = finite(normal)
+    onward, afresh = shortest_moves(
+        ball, normal, [(here, margin), (images, margin + total(normal * (images - here)))]
+    )
+    near, far = (tf.maximum(ball.norm(move), 1e-8) for move in (onward, afresh))
+    bias = tf.minimum(near / (near + far), 0.1)
+    moved = clip(scaled(here + 1.05 * onward, 1 - bias) + scaled(images + 1.05 * afresh, bias))
+
+    fooled = losses.fooled(logits_of(moved), rows["labels"])
+    done = fooled & (ball.norm(moved - images) <= ball.epsilon)
+    return {
+        "candidate": select(fooled, images + 0.9 * (moved - images), moved),
+        "best": select(done, moved, images),
+        "done": done,
+    }
+
+
+def shortest_moves(
+    ball: Ball, normal: tf.Tensor, starts: list[tuple[tf.Tensor, tf.Tensor]]
+) -> list[tf.Tensor]:
+    """For each (point, height), the shortest move in [0, 1] for which height + normal · move = 0.
+
+    Where there is none, the move that comes closest.
+    """
+    largest = tf.maximum(tf.reduce_max(tf.abs(flat(normal)), axis=1), 1e-30)
+    normal = scaled(flat(normal), 1 / largest)
+    weight = tf.abs(normal)
+    order = tf.argsort(weight, direction="DESCENDING") if isinstance(ball, L1) else None
+    moves = []
+    for point, height in starts:
+        height = finite(height / largest)
+        way = scaled(tf.sign(normal), -tf.sign(height))
+        room = tf.nn.relu(way) - way * flat(point)
+        if order is not None:
+            size = _fill_in_order(weight, room, tf.abs(height), order)
+        else:
+            size = _fill_together(
+                weight, room, tf.abs(height), weight if isinstance(ball, L2) else tf.abs(way)
+            )
+        moves.append(tf.reshape(way * size, tf.shape(point)))
+    return moves
+
+
+def _fill_together(weight: tf.Tensor, room: tf.Tensor, needed: tf.Tensor, rate: tf.Tensor) -> tf.Tensor:
+    """min(t · rate, room) for the t at which its weighted sum is `needed`.
+
+    That sum is concave and piecewise linear in t, so Newton's method from 0 never overshoots, and is exact
+    after a few steps. That is far cheaper than sorting the knots.
+    """
+    gain = weight * rate
+
+    def improve(time: tf.Tensor, _: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
+        size = scaled(rate, time)
+        missing = needed - total(weight * tf.minimum(size, room))
+        slope = total(gain * tf.cast(size < room, tf.float32))
+        more = tf.clip_by_value(tf.math.divide_no_nan(missing, slope), 0.0, 1e30)
+        return time + more, tf.reduce_any(more > 1e-5 * time)
+
+    start = (tf.zeros_like(needed), tf.constant(True))
+    time, _ = tf.while_loop(lambda _, moving: moving, improve, start, maximum_iterations=100)
+    return tf.minimum(scaled(rate, time), room)
+
+
+def _fill_in_order(weight: tf.Tensor, room: tf.Tensor, needed: tf.Tensor, order: tf.Tensor) -> tf.Tensor:
+    """Use up the room of the heaviest pixels first, until the weighted sum is `needed`."""
+    weight, room = (tf.gather(values, order, batch_dims=1) for values in (weight, room))
+    missing = needed[:, None] - tf.cumsum(weight * room, axis=1, exclusive=True)
+    size = tf.minimum(tf.math.divide_no_nan(tf.nn.relu(missing), weight), room)
+    places = order + tf.range(0, tf.size(order), tf.shape(order)[1])[:, None]
+    return tf.reshape(tf.math.unsorted_segment_sum(size, places, tf.size(order)), tf.shape(order))
