@@ -1,6 +1,7 @@
 """What every source of data is loaded into."""
 
-from collections.abc import Mapping, Sequence
+import warnings
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -70,3 +71,19 @@ def as_pixels(images: np.ndarray) -> np.ndarray:
     if images.dtype == np.uint8:
         return np.divide(images, 255, dtype=np.float32)
     return images.astype(np.float32, copy=False)
+
+
+def sources(name: str, wanted: Collection[str], available: Collection[str]) -> dict[str, str]:
+    """For each of the `wanted` splits that can be had, which of the `available` ones provides it."""
+    if found := {split: split for split in SPLITS if split in wanted and split in available}:
+        return found
+    if "test" in wanted and "validation" in available:
+        warnings.warn(
+            f"{name} has no test split, so its validation split stands in. That flatters a model whose best "
+            "epoch was chosen on it.",
+            stacklevel=1,
+        )
+        return {"test": "validation"}
+    raise ValueError(
+        f"{name} has no {' or '.join(wanted)} split, only {', '.join(available) or 'unlabelled data'}."
+    )

@@ -35,7 +35,7 @@ class OtherDatasetError(ValueError):
 
 def read_idx(name: str, folders: Sequence[Path], splits: Collection[str]) -> Dataset | None:
     """The dataset from the first of `folders` that has its files, or None."""
-    wanted = {split: stems for split, stems in FILES.items() if split in splits} or FILES
+    wanted = {split: stems for split, stems in FILES.items() if split in splits}
     mistaken = None
     for folder in folders:
         paths = {

@@ -1,0 +1,109 @@
+"""PNG and JPEG bytes to pixels inside a graph, by the rules of `data.images`."""
+
+import functools
+
+import tensorflow as tf
+
+from roboc_keras.data.images import MAX_PIXELS, Shape, draft_side
+
+_ORIENTATION_TAG = 0x0112
+_LONGEST_EXIF = 65_536
+
+
+def decode_batch(files: tf.Tensor, shape: Shape) -> tf.Tensor:
+    """float32 `(batch, *shape)` in [0, 1] from a vector of encoded files."""
+    return tf.map_fn(
+        functools.partial(_decode, shape=shape),
+        files,
+        fn_output_signature=tf.TensorSpec(shape),
+        parallel_iterations=4,  # Bounds the memory that a batch of large photos takes.
+    )
+
+
+def _decode(file: tf.Tensor, shape: Shape) -> tf.Tensor:
+    is_jpeg = tf.strings.substr(file, 0, 3) == b"\xff\xd8\xff"
+    pixels = tf.cond(is_jpeg, lambda: _jpeg(file, shape), lambda: _png(file))
+    pixels = _upright(pixels, _orientation(file, marker=tf.where(is_jpeg, b"Exif\0\0", b"eXIf")))
+    pixels = _resized(pixels, shape)
+    if shape[2] == 1:  # Pillow's fixed-point luma; every sum is exact in float32.
+        pixels = tf.floor((tf.reduce_sum(pixels * [19595, 38470, 7471], -1, keepdims=True) + 32768) / 65536)
+    return tf.ensure_shape(pixels / 255, shape)
+
+
+def _jpeg(file: tf.Tensor, shape: Shape) -> tf.Tensor:
+    size = tf.image.extract_jpeg_shape(file)[:2]
+    halvings = tf.reduce_sum(tf.cast(tf.reduce_min(size) // draft_side(shape) >= [2, 4, 8], tf.int32))
+    decode = functools.partial(tf.io.decode_jpeg, _checked(file, size), 3, dct_method="INTEGER_ACCURATE")
+    return tf.switch_case(halvings, [functools.partial(decode, ratio=ratio) for ratio in (1, 2, 4, 8)])
+
+
+def _png(file: tf.Tensor) -> tf.Tensor:
+    header = tf.io.decode_raw(file, tf.uint8, fixed_length=24)
+    signed = tf.reduce_all(header[:16] == list(b"\x89PNG\r\n\x1a\n\0\0\0\rIHDR"))
+    with tf.control_dependencies([tf.debugging.Assert(signed, ["Each image must be a PNG or JPEG file."])]):
+        size = tf.linalg.matvec(tf.reshape(tf.cast(header[16:], tf.float64), (2, 4)), _digits(4))
+    pixels = tf.cast(tf.io.decode_png(_checked(file, size), channels=4), tf.uint16)
+    colour, alpha = pixels[..., :3], pixels[..., 3:]
+    return tf.cast(tf.truncatediv(colour * alpha + (255 * (255 - alpha) + 127), 255), tf.uint8)
+
+
+def _digits(count: int) -> tf.Tensor:
+    return tf.constant([256**place for place in reversed(range(count))], tf.float64)
+
+
+def _checked(file: tf.Tensor, size: tf.Tensor) -> tf.Tensor:
+    fits = tf.reduce_prod(tf.cast(size, tf.float64)) <= MAX_PIXELS
+    message = f"An image is over the limit of {MAX_PIXELS:,} pixels."
+    with tf.control_dependencies([tf.debugging.Assert(fits, [message])]):
+        return tf.identity(file)
+
+
+def _orientation(file: tf.Tensor, marker: tf.Tensor) -> tf.Tensor:
+    """The EXIF orientation, 1 to 8, which TensorFlow's decoders ignore. A TIFF block follows `marker`."""
+    pieces = tf.raw_ops.StringSplitV2(input=[file], sep=marker, maxsplit=1).values
+    block = tf.strings.substr(pieces[-1], 0, _LONGEST_EXIF)
+    magic = tf.strings.substr(block, 0, 4)
+    little_endian = magic == b"II*\0"
+
+    def search() -> tf.Tensor:
+        octets = tf.io.decode_raw(block, tf.uint8)
+
+        def number(offset: tf.Tensor, length: int) -> tf.Tensor:
+            where = tf.minimum(offset[..., None] + list(range(length)), tf.size(octets, tf.int64) - 1)
+            places = tf.where(little_endian, _digits(length)[::-1], _digits(length))
+            return tf.cast(
+                tf.reduce_sum(tf.cast(tf.gather(octets, where), tf.float64) * places, -1), tf.int64
+            )
+
+        directory = number(tf.constant(4, tf.int64), 4)
+        entries = directory + 2 + 12 * tf.range(number(directory, 2))
+        values = number(entries + 8, 2)
+        found = (number(entries, 2) == _ORIENTATION_TAG) & (values <= 8)
+        return tf.cast(tf.maximum(tf.reduce_max(values * tf.cast(found, tf.int64)), 1), tf.int32)
+
+    return tf.cond(little_endian | (magic == b"MM\0*"), search, lambda: tf.constant(1))
+
+
+def _upright(pixels: tf.Tensor, orientation: tf.Tensor) -> tf.Tensor:
+    """Orientations 1 to 4 flip no axis, the columns, both or the rows; 5 to 8 do so after a transposition."""
+
+    def turned() -> tf.Tensor:
+        flips = tf.gather([[False, False], [False, True], [True, True], [True, False]], (orientation - 1) % 4)
+        transposed = tf.transpose(pixels, tf.where(orientation > 4, [1, 0, 2], [0, 1, 2]))
+        return tf.reverse(transposed, tf.where(flips)[:, 0])
+
+    return tf.ensure_shape(tf.cond(orientation > 1, turned, lambda: pixels), (None, None, 3))
+
+
+def _resized(pixels: tf.Tensor, shape: Shape) -> tf.Tensor:
+    """Like Pillow: across, then down, rounding to whole levels after each pass."""
+
+    def stretch(image: tf.Tensor, height: tf.Tensor | int) -> tf.Tensor:
+        return tf.floor(tf.image.resize(image, (height, shape[1]), antialias=True) + 0.5)
+
+    size = tf.shape(pixels)[:2]
+    return tf.cond(
+        tf.reduce_all(size == shape[:2]),
+        lambda: tf.cast(pixels, tf.float32),
+        lambda: stretch(stretch(pixels, size[0]), shape[0]),
+    )

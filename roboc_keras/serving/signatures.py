@@ -1,0 +1,54 @@
+"""The functions that an exported classifier offers."""
+
+from collections.abc import Callable
+from typing import Any
+
+import keras
+import tensorflow as tf
+
+from roboc_keras import bounds
+from roboc_keras.forward import logits
+from roboc_keras.heads import class_names
+from roboc_keras.serving.decoding import decode_batch
+
+Outputs = dict[str, tf.Tensor]
+
+
+def signatures(classifier: keras.Model, image_shape: tuple[Any, ...]) -> dict[str, Any]:
+    """Concrete functions by name. `image_shape` is `(H, W, C)`, with None for a free side."""
+    pixels = tf.TensorSpec((None, *image_shape), tf.float32, "images")
+    # Traced once, so that the signatures share one copy of the network.
+    logits_of = _traced(logits(classifier), pixels)
+    shape = logits_of.structured_outputs.shape if tf.is_tensor(logits_of.structured_outputs) else None
+    if shape is None or shape.rank != 2 or (shape[1] or 0) < 2:
+        raise ValueError(
+            f"A classifier must return one logit per class, `(batch, classes)`, but got {shape}."
+        )
+    names = class_names(classifier) or [str(index) for index in range(shape[1])]
+
+    def predict(images: tf.Tensor) -> Outputs:
+        scores = logits_of(images)
+        classes = tf.gather(tf.constant(names), tf.argmax(scores, axis=-1))
+        return {"logits": scores, "probabilities": tf.nn.softmax(scores), "classes": classes}
+
+    def predict_files(files: tf.Tensor) -> Outputs:
+        return predict(decode_batch(files, image_shape))
+
+    def certify(images: tf.Tensor, epsilon: tf.Tensor) -> Outputs:
+        outputs = predict(images)
+        proved = bounds.certified(classifier, images, tf.argmax(outputs["logits"], axis=-1), epsilon)
+        # The proof is about a ball within [0, 1]; with any other input that ball is empty.
+        in_range = tf.reduce_all((images >= 0) & (images <= 1), axis=(1, 2, 3))
+        return outputs | {"certified": proved & in_range & (epsilon >= 0)}
+
+    offered = {"serving_default": _traced(predict, pixels)}
+    if None not in image_shape and image_shape[2] in (1, 3):
+        # TensorFlow Serving's REST API takes base64 for inputs whose names end in `_bytes`.
+        offered["serving_bytes"] = _traced(predict_files, tf.TensorSpec((None,), tf.string, "image_bytes"))
+    if bounds.obstacle(classifier) is None:
+        offered["serving_certified"] = _traced(certify, pixels, tf.TensorSpec((), tf.float32, "epsilon"))
+    return offered
+
+
+def _traced(function: Callable[..., Any], *inputs: tf.TensorSpec) -> Any:
+    return tf.function(function, autograph=False).get_concrete_function(*inputs)
