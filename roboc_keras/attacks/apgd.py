@@ -38,6 +38,10 @@ class APGD(Attack):
         super().__post_init__()
         self._require_counts("steps", "restarts", "samples")
         self._require_counts("targets", "skip_targets", least=0)
+        if self.skip_targets and not self.targets:
+            raise ValueError(
+                f"`skip_targets` is {self.skip_targets}, but there are none to skip. Set `targets`."
+            )
         losses.require_loss(self.loss)
         if self.step_size is not None:
             self._require_size("step_size")

@@ -57,13 +57,27 @@ class Victim:
         """
         fed = {name: _tensor(value) for name, value in settings.items() if _is_fed(value)}
         graph = self._graph(function, rows, settings, fed)
+        return self.in_batches(lambda batch: graph(batch, fed), rows)
+
+    def differentiable(self, images: np.ndarray) -> LogitsOf:
+        """The logits as a function for other libraries: always the same object, so that they trace it once."""
+        graph = self._graph(_classify, {"images": images}, {}, {})
+
+        def logits_of(batch: tf.Tensor) -> tf.Tensor:
+            # The zero keeps the gradient from being None where the classifier blocks it.
+            return graph({"images": batch}, {})["logits"] + 0 * batch[:, :1, 0, 0]
+
+        return self._graphs.setdefault(graph, logits_of)
+
+    def in_batches(self, function: Callable[[Rows], Rows], rows: Rows) -> Rows:
+        """Apply a function of tensors to arrays, a batch at a time."""
         count = len(next(iter(rows.values())))
         results = []
         for start in range(0, count, self.batch_size):
             size = min(self.batch_size, count - start)
             padded = np.minimum(np.arange(min(_rounded_up(size), self.batch_size)), size - 1)
             batch = {name: tf.constant(values[start + padded]) for name, values in rows.items()}
-            results.append({name: values.numpy()[:size] for name, values in graph(batch, fed).items()})
+            results.append({name: values.numpy()[:size] for name, values in function(batch).items()})
         return {name: np.concatenate([result[name] for result in results]) for name in results[0]}
 
     def _graph(self, function: Callable[..., Rows], rows: Rows, settings: Rows, fed: Rows) -> Any:

@@ -1,0 +1,156 @@
+"""Each attack beside its fastest peer, on the same weights and images: accuracy under attack, and time.
+
+python -m benchmarks.attacks --model=trades_mnist.keras --dataset=mnist --data_dir=mnist --examples=500
+"""
+
+import argparse
+import dataclasses
+import os
+import re
+import time
+from collections.abc import Callable, Iterator
+
+os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
+os.environ.setdefault("TF_ENABLE_ONEDNN_OPTS", "1")
+
+import foolbox
+import keras
+import numpy as np
+import pyautoattack
+import torch
+
+import roboc_keras as rk
+from benchmarks.peers import from_torch, to_torch, torch_twin
+from roboc_keras import attacks
+from roboc_keras.attacks.victim import BATCH_SIZE
+from roboc_keras.balls import L1, L2, Ball, Linf
+
+Run = Callable[[np.ndarray, np.ndarray], np.ndarray]
+
+
+@dataclasses.dataclass
+class Peers:
+    """Other libraries' attacks as functions from images and labels to adversarial images."""
+
+    classifier: keras.Model
+    seed: int = 0
+
+    def __post_init__(self) -> None:
+        self.twin = torch_twin(self.classifier)
+
+    def foolbox(self, ball: Ball, attack: foolbox.Attack) -> dict[str, Run]:
+        model = foolbox.PyTorchModel(self.twin, (0, 1))
+        return {"foolbox": self._batched(lambda x, y: attack(model, x, y, epsilons=ball.epsilon)[1])}
+
+    def autoattack(self, ball: Ball, stage: str, **changes: int) -> dict[str, Run]:
+        """One stage of `standard`, with `changes` to its attributes."""
+        suite = pyautoattack.AutoAttack(self.twin, norm=ball.name.title(), eps=ball.epsilon, seed=self.seed)
+        attack = getattr(suite, stage)
+        vars(attack).update(changes, targeted=stage == "fab")
+        return {"pyautoattack": self._batched(attack.perturb)}
+
+    def cleverhans(self, attack: attacks.Attack) -> dict[str, Run]:
+        return {"cleverhans": lambda images, labels: attack(self.classifier, images, labels)}
+
+    def _batched(self, attack: Callable[[torch.Tensor, torch.Tensor], torch.Tensor]) -> Run:
+        def run(images: np.ndarray, labels: np.ndarray) -> np.ndarray:
+            torch.manual_seed(self.seed)
+            batches = zip(
+                to_torch(images).split(BATCH_SIZE), torch.tensor(labels).split(BATCH_SIZE), strict=True
+            )
+            return np.concatenate([from_torch(attack(x, y)) for x, y in batches])
+
+        return run
+
+
+def pairings(
+    peers: Peers, linf: Ball, l2: Ball, l1: Ball, budget: float = 1.0
+) -> Iterator[tuple[attacks.Attack, dict[str, Run]]]:
+    """Our attacks, each with its peers at the same settings. `budget` scales the long attacks' steps."""
+    theirs = foolbox.attacks
+    yield (
+        attacks.FGSM(linf),
+        peers.foolbox(linf, theirs.FGSM()) | peers.cleverhans(attacks.CleverhansFGM(linf)),
+    )
+    for ball, peer, steps, step in ((linf, theirs.LinfPGD, 40, 1 / 30), (l2, theirs.L2PGD, 50, 0.1)):
+        rivals = peers.foolbox(ball, peer(steps=steps, rel_stepsize=step))
+        rivals |= peers.cleverhans(attacks.CleverhansPGD(ball, steps, step * ball.epsilon))
+        yield attacks.PGD(ball, steps, step * ball.epsilon), rivals
+    yield attacks.DensePGD(l1), peers.foolbox(l1, theirs.L1PGD(steps=50, rel_stepsize=0.05))
+    yield attacks.SLIDE(l1), peers.foolbox(l1, theirs.SparseL1DescentAttack(steps=50, rel_stepsize=0.05))
+    steps, queries = round(100 * budget), round(5000 * budget)
+    for ball, peer in ((linf, theirs.LinfDeepFoolAttack), (l2, theirs.L2DeepFoolAttack)):
+        yield attacks.DeepFool(ball, steps // 2), peers.foolbox(ball, peer(steps=steps // 2))
+    yield (
+        attacks.CarliniWagner(l2, 10 * steps),
+        peers.foolbox(l2, theirs.L2CarliniWagnerAttack(steps=10 * steps)),
+    )
+    for ball in (linf, l2, l1):
+        restarts, targets = (5, 5) if ball is l1 else (1, 9)
+        yield attacks.APGD(ball, steps, restarts=restarts), peers.autoattack(ball, "apgd", **_steps(steps))
+        yield (
+            attacks.APGD(ball, steps, "dlr", targets),
+            peers.autoattack(ball, "apgd_targeted", **_steps(steps)),
+        )
+        yield attacks.FAB(ball, steps), peers.autoattack(ball, "fab", n_iter=steps)
+        yield attacks.Square(ball, queries), peers.autoattack(ball, "square", n_queries=queries)
+
+
+def accuracy(classifier: keras.Model, adversarial: np.ndarray, labels: np.ndarray) -> float:
+    return 100 * float(np.mean(classifier.predict(adversarial, verbose=0).argmax(axis=1) == labels))
+
+
+def _steps(steps: int) -> dict[str, int]:
+    """pyautoattack derives APGD's schedule from its steps only when it is constructed."""
+    shares = {"n_iter": 100, "n_iter_orig": 100, "n_iter_2": 22, "n_iter_min": 6, "size_decr": 3}
+    return {name: max(steps * share // 100, 1) for name, share in shares.items()}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--model", help="a .keras file; by default, the shipped Fashion-MNIST model")
+    parser.add_argument("--dataset", default="fashion_mnist_sample")
+    parser.add_argument("--data_dir")
+    parser.add_argument("--examples", type=int, default=32)
+    parser.add_argument("--epsilons", type=float, nargs=3, default=(0.3, 2, 10), metavar=("LINF", "L2", "L1"))
+    parser.add_argument("--only", default="", help="a regular expression on rows such as 'linf apgd-t'")
+    parser.add_argument(
+        "--budget", type=float, default=1.0, help="scales the long attacks' steps and queries"
+    )
+    parser.add_argument("--cpu_time", action="store_true", help="time the process, for a busy machine")
+    flags = parser.parse_args()
+
+    classifier = (
+        keras.saving.load_model(flags.model) if flags.model else rk.models.pretrained("fashion_mnist")
+    )
+    test = rk.data.load(flags.dataset, data_dir=flags.data_dir, splits=("test",)).test
+    images, labels = rk.data.as_pixels(test.images[: flags.examples]), test.labels[: flags.examples]
+    balls = [ball(epsilon) for ball, epsilon in zip((Linf, L2, L1), flags.epsilons, strict=True)]
+    clock = time.process_time if flags.cpu_time else time.perf_counter
+
+    def measured(run: Run) -> tuple[float, float]:
+        started = clock()
+        adversarial = run(images, labels)
+        return clock() - started, accuracy(classifier, adversarial, labels)
+
+    print(f"{len(images)} images, clean accuracy {accuracy(classifier, images, labels):.1f}%.")
+    print("Our times include compilation, unless an earlier row has compiled the same graph.\n")
+    print("| Attack | Ours, % | Strongest peer, % | Ours, s | Fastest peer | Its time, s | Ratio |")
+    print("|---|---|---|---|---|---|---|")
+    for attack, rivals in pairings(Peers(classifier), *balls, flags.budget):
+        row = f"{attack.ball.name} {attack.name}"
+        if not re.search(flags.only, row):
+            continue
+        seconds, ours = measured(lambda images, labels, attack=attack: attack(classifier, images, labels))
+        results = {name: measured(run) for name, run in rivals.items()}
+        fastest, strongest = (
+            min(results, key=results.__getitem__),
+            min(score for _, score in results.values()),
+        )
+        theirs = results[fastest][0]
+        cells = f"{ours:.1f} | {strongest:.1f} | {seconds:.2f} | {fastest} | {theirs:.2f} | {theirs / seconds:.1f}×"
+        print(f"| {row} | {cells} |", flush=True)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,74 @@
+"""cleverhans's own FGM and PGD behind our interface, as an outside cross-check."""
+
+import abc
+import dataclasses
+from typing import Any, ClassVar
+
+import numpy as np
+import tensorflow as tf
+
+from roboc_keras.attacks.base import Attack
+from roboc_keras.attacks.pgd import PGD
+from roboc_keras.attacks.victim import LogitsOf, Rows, Victim
+
+
+class _Cleverhans(Attack):
+    norms: ClassVar[tuple[str, ...]] = ("linf", "l2")
+
+    @abc.abstractmethod
+    def _call(self, logits_of: LogitsOf, images: tf.Tensor, **shared: Any) -> tf.Tensor:
+        """Hand one batch to cleverhans."""
+
+    def _search(self, victim: Victim, rows: Rows, random: np.random.Generator) -> np.ndarray:
+        logits_of = victim.differentiable(rows["images"])
+        norm = np.inf if self.ball.name == "linf" else 2
+
+        def attack(batch: Rows) -> Rows:
+            # By default cleverhans attacks the predicted labels, and does not clip.
+            images, labels = batch["images"], batch["labels"]
+            found = self._call(
+                logits_of, images, eps=self.ball.epsilon, norm=norm, y=labels, clip_min=0.0, clip_max=1.0
+            )
+            return {"found": self.ball.project(images, tf.where(tf.math.is_nan(found), images, found))}
+
+        return victim.in_batches(attack, rows)["found"]
+
+
+class CleverhansFGM(_Cleverhans):
+    """cleverhans's `fast_gradient_method`."""
+
+    @property
+    def name(self) -> str:
+        return "cleverhans-fgm"
+
+    def _call(self, logits_of: LogitsOf, images: tf.Tensor, **shared: Any) -> tf.Tensor:
+        from cleverhans.tf2.attacks.fast_gradient_method import fast_gradient_method
+
+        return fast_gradient_method(logits_of, images, **shared)
+
+
+@dataclasses.dataclass(frozen=True)
+class CleverhansPGD(_Cleverhans):
+    """cleverhans's `projected_gradient_descent`, with steps of `step_size` (2.5 ε / steps; at most ε).
+
+    It starts at the clean image, because cleverhans's random start can only be seeded globally.
+    """
+
+    steps: int = 40
+    step_size: float | None = None
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self._require_counts("steps")
+        if self.step_size is not None:
+            self._require_size("step_size")
+
+    @property
+    def name(self) -> str:
+        return f"cleverhans-pgd{self.steps}"
+
+    def _call(self, logits_of: LogitsOf, images: tf.Tensor, **shared: Any) -> tf.Tensor:
+        from cleverhans.tf2.attacks.projected_gradient_descent import projected_gradient_descent
+
+        step_size = min(PGD(self.ball, self.steps, self.step_size).step_length, self.ball.epsilon)
+        return projected_gradient_descent(logits_of, images, eps_iter=step_size, nb_iter=self.steps, **shared)
