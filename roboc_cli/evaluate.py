@@ -1,0 +1,125 @@
+"""Flags to settings, before TensorFlow loads; then one evaluation into one folder."""
+
+import re
+from pathlib import Path
+from typing import Any
+
+from absl import flags
+
+from roboc_cli.startup import fraction, load_tensorflow, run_script
+
+USAGE = """Find out how robust a classifier is: certificates prove a floor, and attacks give a ceiling.
+
+  python evaluate.py --model=runs/fashion
+  python evaluate.py --model=pretrained:fashion_mnist --examples=1000 --epsilon=0.1,0.2,0.3
+  python evaluate.py --model=model.keras --dataset=photos --epsilon=8/255 --attacks=pgd20,square
+
+It writes report.json, report.html and adversarial.npz. If it is stopped, the same command carries on.
+"""
+PRETRAINED = "pretrained:"
+# The library holds these too, but importing it would load TensorFlow. A test keeps the two equal.
+SUITES = ("default", "autoattack", "paper")
+ATTACKS = (
+    *(
+        "fgsm",
+        "pgd",
+        "slide",
+        "dense-pgd",
+        "deepfool",
+        "carlini-wagner",
+        "apgd-ce",
+        "apgd-dlr",
+        "apgd-t",
+        "fab-t",
+    ),
+    *("square", "cleverhans-fgm", "cleverhans-pgd"),
+)
+
+
+def run() -> None:
+    values = _flags()
+    run_script(USAGE, values, lambda: _main(values))
+
+
+def _flags() -> flags.FlagValues:
+    values = flags.FlagValues()
+    own: dict[str, Any] = {"flag_values": values}
+    flags.DEFINE_string(
+        "model", None, "A run folder, a .keras file, a SavedModel, or pretrained:NAME.", **own
+    )
+    flags.DEFINE_string("dataset", None, "A name, a folder of classes or an .npz. A run has its own.", **own)
+    flags.DEFINE_string("data_dir", None, "Where a named dataset is kept.", **own)
+    flags.DEFINE_enum(
+        "norm", None, ["linf", "l2", "l1"], "linf, l2 or l1. By default the run's, or else linf.", **own
+    )
+    flags.DEFINE_list(
+        "epsilon", None, "Such as 8/255; several give a curve. By default the run's, or the paper's.", **own
+    )
+    flags.DEFINE_string(
+        "attacks",
+        "default",
+        f"{', '.join(SUITES)}, or a list like pgd20,square of: {' '.join(ATTACKS)}.",
+        **own,
+    )
+    flags.DEFINE_integer("examples", None, "Use only the first so many test images.", lower_bound=1, **own)
+    flags.DEFINE_integer("batch_size", 64, "Images per pass.", lower_bound=1, **own)
+    flags.DEFINE_integer("seed", 0, "Seeds the attacks.", lower_bound=0, **own)
+    flags.DEFINE_bool("attack_certified", False, "Attack certified examples too, to test the proofs.", **own)
+    flags.DEFINE_string("output_dir", None, "By default a new folder in the run, or in reports/.", **own)
+    flags.DEFINE_bool("overwrite", False, "Replace a finished report.", **own)
+    return values
+
+
+def _main(values: flags.FlagValues) -> None:
+    epsilons = sorted({fraction(text, "epsilon") for text in values.epsilon or ()})
+    attacks = _attacks(values.attacks)
+    if attacks == "paper" and len(epsilons) > 1:
+        raise ValueError("--attacks=paper takes one --epsilon. For a curve, use another suite.")
+    run_folder = _check_paths(values)
+    load_tensorflow()
+
+    from roboc_cli.evaluation_job import Job
+
+    chosen = values.flag_values_dict() | {"epsilon": epsilons, "attacks": attacks}
+    Job(**chosen, run_folder=run_folder).run()
+
+
+def _attacks(text: str) -> str:
+    names = [name.strip() for name in text.lower().split(",")]
+    unknown = [name for name in names if re.sub(r"\d+$", "", name) not in ATTACKS]
+    if unknown and (len(names) > 1 or names[0] not in SUITES):
+        raise ValueError(
+            f"--attacks must be one suite ({', '.join(SUITES)}) or a list from {', '.join(ATTACKS)}, "
+            f"but holds {unknown[0]!r}."
+        )
+    return ",".join(names)
+
+
+def _check_paths(values: flags.FlagValues) -> Path | None:
+    """Returns the run folder that the model belongs to, if there is one."""
+    if not values.model:
+        raise ValueError("--model is needed: a run folder, a .keras file, a SavedModel, or pretrained:NAME.")
+    run_folder = None
+    if not values.model.startswith(PRETRAINED):
+        model = Path(values.model).expanduser()
+        if not model.exists():
+            raise ValueError(f"--model: there is nothing at {model}.")
+        run_folder = _run_folder(model)
+        if run_folder is None and not values.dataset:
+            raise ValueError(f"{model} is not a run folder, so --dataset is needed.")
+    dataset = Path(values.dataset or "").expanduser()
+    # A bare word, or `name/config`, may be the name of a dataset.
+    is_path = dataset.suffix == ".npz" or dataset.is_absolute() or (values.dataset or "").startswith(".")
+    if is_path and not dataset.exists():
+        raise ValueError(f"--dataset: there is nothing at {dataset}.")
+    if values.output_dir and Path(values.output_dir).expanduser().is_file():
+        raise ValueError(f"--output_dir must be a folder, but {values.output_dir} is a file.")
+    return run_folder
+
+
+def _run_folder(model: Path) -> Path | None:
+    if model.parent.name == "saved_model" and model.name.isdecimal():
+        model = model.parent
+    if model.name in ("saved_model", "model.keras"):
+        model = model.parent
+    return model if (model / "config.json").is_file() else None

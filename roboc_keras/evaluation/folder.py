@@ -1,0 +1,69 @@
+"""The folder of one evaluation: one process at a time, and no report lost to another's settings."""
+
+import dataclasses
+import shutil
+from pathlib import Path
+from typing import Any, Self
+
+import filelock
+
+from roboc_keras.evaluation.journal import digest
+from roboc_keras.evaluation.report import Report
+
+# The digests say what was evaluated, wherever it is kept now, and a batch size changes only random draws.
+_INCIDENTAL = ("model", "dataset", "batch_size")
+_CHANGED = {"weights_digest": "the model has changed", "data_digest": "the images or labels differ"}
+
+
+class ReportFolder:
+    """A context manager that locks `path` for the evaluation that `settings` describe."""
+
+    def __init__(self, path: Path, settings: dict[str, Any]) -> None:
+        self.path, self.settings = path, settings
+        self._defining = {name: value for name, value in settings.items() if name not in _INCIDENTAL}
+        self.checkpoints = path / f".unfinished-{digest(self._defining)[:12]}"
+        self._lock = filelock.FileLock(path / ".report.lock", blocking=False)
+
+    def __enter__(self) -> Self:
+        self.path.mkdir(parents=True, exist_ok=True)
+        try:
+            self._lock.acquire()
+        except filelock.Timeout:
+            raise ValueError(
+                f"Another evaluation is writing to {self.path}. Choose another folder."
+            ) from None
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._lock.release()
+
+    @property
+    def unfinished(self) -> bool:
+        return any(self.checkpoints.glob("*.npz"))
+
+    def finished(self) -> Report | None:
+        """The report of this very evaluation, or None. Raises if finishing would replace anything else."""
+        try:
+            if (self.path / "report.json").exists():
+                return self._matching(Report.load(self.path))
+            for name in ("adversarial.npz", "report.html"):
+                if (self.path / name).exists() and not self.checkpoints.exists():
+                    raise ValueError(f"{self.path} already holds {name}.")
+        except (ValueError, FileNotFoundError) as objection:
+            raise ValueError(f"{objection} Choose another --output_dir, or add --overwrite.") from None
+        return None
+
+    def finish(self, report: Report) -> None:
+        dataclasses.replace(report, settings=self.settings).save(self.path)
+        shutil.rmtree(self.checkpoints, ignore_errors=True)
+
+    def _matching(self, report: Report) -> Report:
+        differences = [
+            _CHANGED.get(name) or f"{name} was {report.settings.get(name)} and is now {value}"
+            for name, value in self._defining.items()
+            if report.settings.get(name) != value
+        ]
+        if differences:
+            detail = ": " + ", ".join(differences) if report.settings else ""
+            raise ValueError(f"{self.path} holds the report of another evaluation{detail}.")
+        return report

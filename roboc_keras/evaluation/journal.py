@@ -1,0 +1,58 @@
+"""Finished pieces of attacks, kept on disk so that a killed evaluation repeats none of them."""
+
+import hashlib
+import time
+import zipfile
+from collections.abc import Callable, Iterable
+from contextlib import suppress
+from pathlib import Path
+
+import numpy as np
+
+from roboc_keras.files import replacing
+
+
+def digest(*parts: object) -> str:
+    """A fingerprint of arrays, and of anything else by its `repr`."""
+    summary = hashlib.sha256()
+    for part in parts:
+        if isinstance(part, np.ndarray):
+            summary.update(f"{part.dtype}{part.shape}".encode())
+            summary.update(np.ascontiguousarray(part).reshape(-1).view(np.uint8).data)
+        else:
+            summary.update(repr(part).encode())
+    return summary.hexdigest()[:32]
+
+
+class Journal:
+    """Each entry is named after all that it was computed from, so no other evaluation can pick it up.
+
+    It holds candidate images only. They are classified afresh when they are read back.
+    """
+
+    def __init__(self, folder: str | Path | None, weights: Iterable[object]) -> None:
+        self.folder = None if folder is None else Path(folder)
+        self.recalled_seconds = 0.0
+        if self.folder:
+            self.folder.mkdir(parents=True, exist_ok=True)
+            self._weights = digest(*(digest(np.asarray(weight)) for weight in weights))
+
+    def recall(self, inputs: tuple[object, ...], compute: Callable[[], np.ndarray]) -> np.ndarray:
+        """What `compute` returned for these `inputs` before, or else what it returns now."""
+        if self.folder is None:
+            return compute()
+        path = self.folder / f"{digest(self._weights, *inputs)}.npz"
+        unusable = (OSError, EOFError, ValueError, KeyError, zipfile.BadZipFile)
+        with suppress(*unusable), path.open("rb") as file, np.load(file) as entry:
+            images = entry["images"]
+            self.recalled_seconds += float(entry["seconds"])
+            return images
+        start = time.perf_counter()
+        images = compute()
+        with replacing(path) as partial:
+            np.savez(partial, images=images, seconds=time.perf_counter() - start)
+        return images
+
+    def clock(self) -> float:
+        """Seconds, counting the time that recalled entries first took."""
+        return time.perf_counter() + self.recalled_seconds

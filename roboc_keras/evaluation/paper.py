@@ -1,0 +1,58 @@
+"""The columns of the paper's tables (Xu, Li and Yang, 2021), each scored as the paper scores it."""
+
+from collections.abc import Callable, Iterator
+
+from roboc_keras.attacks import FGSM, PGD, SLIDE, Attack, CarliniWagner, DeepFool, DensePGD
+from roboc_keras.balls import Ball, named
+from roboc_keras.evaluation.adaptive import default
+from roboc_keras.evaluation.autoattack import autoattack
+from roboc_keras.evaluation.report import Column
+from roboc_keras.evaluation.search import Search
+
+LOSS = "plain_ce"
+_BUDGETS = {"l1": (10.0, 12.0), "l2": (2.0, 0.5), "linf": (0.3, 8 / 255)}
+
+
+def budget(norm: str, channels: int) -> float:
+    """The paper's epsilon: that of Fashion-MNIST for grey images, and that of CIFAR-10 for colour."""
+    grey, colour = _BUDGETS[norm]
+    return grey if channels == 1 else colour
+
+
+def columns(search: Search, search_in: Callable[[Ball], Search]) -> tuple[Column, ...]:
+    """Table 5's columns for grey images, and those of Tables 2 to 4 for colour, then each norm's worst case.
+
+    `search` is for the user's ball, which replaces the paper's of that norm.
+    """
+    channels = search.images.shape[-1]
+    found: list[Column] = []
+    for norm in _BUDGETS:
+        ball = named(norm, budget(norm, channels))
+        found += _columns_of(search if norm == search.ball.name else search_in(ball), grey=channels == 1)
+    return tuple(sorted(found, key=lambda column: column.name == "worst case"))
+
+
+def _columns_of(search: Search, grey: bool) -> Iterator[Column]:
+    def column(name: str, accuracy: float) -> Column:
+        return Column(name, search.ball.name, search.ball.epsilon, float(accuracy))
+
+    # AutoAttack goes first, so that no other attack helps its column. The paper has none for L1.
+    (default if search.ball.name == "l1" else autoattack)(search)
+    suite_accuracy = search.standing.mean()
+    for attack in _attacks(search.ball, grey):
+        # The paper attacks clean errors too, and scores the attack's last point alone.
+        yield column(attack.name, 1 - search.run(attack, search.uncertified).sum() / len(search.labels))
+    if search.ball.name != "l1":
+        yield column("autoattack", suite_accuracy)
+    yield column("worst case", search.standing.mean())
+
+
+def _attacks(ball: Ball, grey: bool) -> list[Attack]:
+    def pgd(steps: int, fraction: float) -> PGD:
+        return PGD(ball, steps, fraction * ball.epsilon, loss=LOSS)
+
+    if ball.name == "l1":
+        return [kind(ball, 50, 0.05 * ball.epsilon, loss=LOSS) for kind in (DensePGD, SLIDE)]
+    if ball.name == "l2":
+        return [pgd(100, 0.05) if grey else pgd(50, 0.1), CarliniWagner(ball)]
+    return [FGSM(ball, loss=LOSS), *([] if grey else [pgd(20, 0.1)]), pgd(50, 0.033333), DeepFool(ball)]

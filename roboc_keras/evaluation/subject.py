@@ -1,0 +1,77 @@
+"""The classifier under evaluation, and the stand-in that attacks get when its outputs would mislead them."""
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+from roboc_keras import forward
+from roboc_keras.attacks.victim import Victim
+from roboc_keras.data import as_pixels
+
+DRAWS = 8
+"""How many passes of a random classifier are averaged."""
+_SMALLEST_PROBABILITY = 1e-36
+
+
+class Subject:
+    """`predict` asks the classifier itself; `victim` is what attacks run on. `probe` is a few images."""
+
+    def __init__(self, classifier: keras.Model, probe: np.ndarray, batch_size: int) -> None:
+        self.classifier = classifier
+        self.victim = Victim(classifier, batch_size)
+        try:
+            self.victim.refuse_probabilities(probe)
+        except ValueError:
+            self._take_logarithms(probe)
+        first, second = self.victim.logits(probe), self.victim.logits(probe)
+        finite = np.isfinite(first) & np.isfinite(second)
+        # The tolerance is for accelerators, whose rounding can differ from one pass to the next.
+        tolerance = 1e-4 * np.abs(first[finite]).max(initial=0)
+        self.random = not np.allclose(first[finite], second[finite], rtol=0, atol=tolerance)
+        if self.random:
+            self.victim = Victim(_Averaged(self.victim.classifier), batch_size)
+
+    def predict(self, images: np.ndarray) -> np.ndarray:
+        """The classes that the classifier gives, called as its user would call it; -1 for NaN outputs."""
+        classes, size = np.empty(len(images), np.int64), self.victim.batch_size
+        for start in range(0, len(images), size):
+            batch = tf.constant(as_pixels(images[start : start + size]))
+            outputs = np.asarray(self.classifier(batch, training=False), np.float32)
+            classes[start : start + size] = predicted(outputs)
+        return classes
+
+    def _take_logarithms(self, probe: np.ndarray) -> None:
+        runner_up = np.sort(self.victim.logits(probe), axis=1)[:, -2]
+        if (runner_up <= _SMALLEST_PROBABILITY).any():
+            raise ValueError(
+                "The classifier returns probabilities that have been rounded to 0 and 1, which hides its "
+                "logits from every attack. Remove its final softmax, and evaluate that model."
+            )
+        self.victim = Victim(_Logarithm(self.classifier), self.victim.batch_size)
+
+
+def predicted(logits: np.ndarray) -> np.ndarray:
+    return np.where(np.isnan(logits).any(axis=1), -1, logits.argmax(axis=1))
+
+
+class _StandIn(keras.Model):
+    def __init__(self, classifier: keras.Model) -> None:
+        super().__init__(dtype="float32")
+        self.classifier = classifier
+        self.built = True
+
+
+class _Logarithm(_StandIn):
+    """Log-probabilities, which have the same margins as the logits beneath a softmax."""
+
+    def call(self, images: tf.Tensor) -> tf.Tensor:
+        probabilities = tf.cast(self.classifier(images, training=False), tf.float32)
+        return tf.math.log(tf.maximum(probabilities, _SMALLEST_PROBABILITY))
+
+
+class _Averaged(_StandIn):
+    """The mean logits of several passes (Athalye et al., 2018, Section 4.2)."""
+
+    def call(self, images: tf.Tensor) -> tf.Tensor:
+        logits_of = forward.logits(self.classifier)
+        return tf.add_n([logits_of(images) for _ in range(DRAWS)]) / DRAWS

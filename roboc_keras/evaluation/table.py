@@ -1,0 +1,98 @@
+"""A report as text for the terminal, and the number formats it shares with the page."""
+
+import math
+import textwrap
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from roboc_keras.evaluation.report import Report
+
+UPPER_BOUND = "upper bound: no gradient-free attack ran"
+
+
+def render(report: "Report") -> str:
+    def headline(name: str, accuracy: float | None, note: str = "") -> list[str]:
+        return [name, percent(accuracy), interval_text(accuracy, report.examples), note]
+
+    blocks = [
+        conditions(report),
+        _aligned(
+            ["Stage", "Budget", "Attacked", "Broken", "Accuracy", "Seconds"],
+            [
+                [
+                    s.name,
+                    s.budget,
+                    f"{s.attacked:,}",
+                    f"{s.broken:,}",
+                    percent(s.robust_accuracy),
+                    f"{s.seconds:.1f}",
+                ]
+                for s in report.attacks
+            ],
+        ),
+        _aligned(
+            ["Epsilon", "Robust", "Certified"],
+            [
+                [f"{p.epsilon:.4g}", percent(p.robust_accuracy), percent(p.certified_accuracy)]
+                for p in report.curve
+            ],
+        ),
+        _paper_row(report),
+        _aligned(
+            ["", "Accuracy", "95% interval", ""],
+            [
+                headline("Clean", report.clean_accuracy),
+                headline("Robust", report.robust_accuracy, f"({UPPER_BOUND})" if report.upper_bound else ""),
+                headline("Certified", report.certified_accuracy),
+            ],
+        ),
+        textwrap.fill(f"No certificate: {report.no_certificate}", 100) if report.no_certificate else "",
+        *(textwrap.fill(f"Warning: {warning}", 100) for warning in report.warnings),
+    ]
+    return "\n\n".join(filter(None, blocks))
+
+
+def conditions(report: "Report") -> str:
+    return (
+        f"{report.norm.capitalize()} epsilon {report.epsilon:.4g}, {report.examples:,} examples, "
+        f"attacks: {report.suite}, seed {report.seed}, {report.seconds:.1f} s"
+    )
+
+
+def percent(fraction: float | None) -> str:
+    return "-" if fraction is None else f"{fraction:.2%}"
+
+
+def interval(accuracy: float, examples: int) -> tuple[float, float]:
+    """Wilson's 95% interval for the accuracy on the population that the examples were drawn from."""
+    spread = 1.959964**2 / examples
+    half = math.sqrt(spread * (accuracy * (1 - accuracy) + spread / 4))
+    center = accuracy + spread / 2
+    return max((center - half) / (1 + spread), 0.0), min((center + half) / (1 + spread), 1.0)
+
+
+def interval_text(accuracy: float | None, examples: int) -> str:
+    return "" if accuracy is None else "{:.1%} to {:.1%}".format(*interval(accuracy, examples))
+
+
+def _paper_row(report: "Report") -> str:
+    if not report.columns:
+        return ""
+    return _aligned(
+        ["", *(f"{column.norm.capitalize()} {column.epsilon:.3g}" for column in report.columns)],
+        [
+            ["clean", *(column.name for column in report.columns)],
+            [percent(report.clean_accuracy), *(percent(column.accuracy) for column in report.columns)],
+        ],
+    )
+
+
+def _aligned(header: Sequence[str], rows: Sequence[Sequence[str]]) -> str:
+    if not rows:
+        return ""
+    first, *widths = (max(map(len, column)) for column in zip(header, *rows, strict=True))
+    return "\n".join(
+        "  ".join([name.ljust(first), *map(str.rjust, cells, widths)]).rstrip()
+        for name, *cells in (header, *rows)
+    )
