@@ -26,7 +26,8 @@ class CompactnessLoss(keras.losses.Loss):
                 "Pass the classifier's OrthogonalDense layer; `rk.with_orthogonal_head` adds one."
             )
         super().__init__(name=name, reduction=reduction, dtype="float32")
-        self.head = head
+        # Keras would save a layer that is an attribute as part of the model, and miss it on loading.
+        self._head = lambda: head
 
     def call(self, labels: Tensor, features: Tensor) -> Tensor:
         return center_distance(features, labels, self._kernel())
@@ -37,7 +38,7 @@ class CompactnessLoss(keras.losses.Loss):
         return {
             "name": self.name,
             "reduction": self.reduction,
-            "head": keras.saving.serialize_keras_object(self.head),
+            "head": keras.saving.serialize_keras_object(self._head()),
             "kernel": base64.b64encode(kernel.tobytes()).decode("ascii"),
         }
 
@@ -49,9 +50,9 @@ class CompactnessLoss(keras.losses.Loss):
         return cls(head, name=config["name"], reduction=config["reduction"])
 
     def _kernel(self) -> Tensor:
-        if not self.head.built:
+        if not self._head().built:
             raise ValueError("The head has no centres yet. Give the classifier an Input, or call it once.")
-        return self.head.kernel
+        return self._head().kernel
 
 
 def center_distance(features: Tensor, labels: Tensor, kernel: Tensor) -> Tensor:
@@ -88,14 +89,14 @@ def _check_features(features: Tensor, width: int, classes: int) -> None:
 def _check_label_shape(shape: tuple[int | None, ...], batch: int | None) -> None:
     if not shape or shape[1:] not in ((), (1,), (None,)):
         raise ValueError(
-            f"Labels must have shape (batch,) or (batch, 1), but got {shape}. Take the argmax of one-hot labels."
+            f"Labels must be (batch,) or (batch, 1), but got {shape}. Take the argmax of one-hot labels."
         )
     if None not in (shape[0], batch) and shape[0] != batch:
         raise ValueError(f"Got {shape[0]} labels for {batch} rows of features. Give one for each.")
 
 
 def _require(condition: Tensor, message: str) -> None:
-    """Raise unless `condition` holds. `keras.ops` has no assertion, so this one step depends on the backend."""
+    """Raise unless `condition` holds. `keras.ops` has no assertion, hence the look at the backend."""
     try:
         holds = bool(condition)
     except TypeError:  # It is being traced, and has no value yet.

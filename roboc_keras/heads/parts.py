@@ -6,6 +6,7 @@ from typing import Any
 
 import keras
 from keras import activations, layers
+from keras.src.models.functional import Functional
 
 from roboc_keras.layers import CenterDense, NamedDense, Tensor, recorded_calls
 
@@ -41,9 +42,9 @@ class Cut:
     encoder: Callable[[], keras.Model]
 
 
-def cut(model: keras.Model) -> Cut | None:
+def cut(model: keras.Layer) -> Cut | None:
     """Where `model` divides into encoder and head, or None if it ends in no head."""
-    if not isinstance(model, keras.Model):
+    if not isinstance(model, keras.Layer):
         raise ValueError(f"Expected a Keras model, but got a {type(model).__name__}.")
     if has_graph(model):
         return _cut_graph(model)
@@ -54,20 +55,34 @@ def cut(model: keras.Model) -> Cut | None:
 
 
 def has_graph(model: keras.Layer) -> bool:
-    """Whether `model` is Functional, or Sequential with a known input shape."""
-    return isinstance(model, keras.Function | keras.Sequential) and hasattr(model, "outputs")
+    """Whether `model` is Functional, or Sequential with a known input shape, and has no `call` of its own."""
+    return type(model).call in (Functional.call, keras.Sequential.call) and hasattr(model, "outputs")
 
 
-def squashes(operation: keras.Operation) -> bool:
-    """Whether `operation` ends in a softmax or the like."""
-    return type(operation).__name__ in _SQUASH_OPS or getattr(operation, "activation", None) in _SQUASHES
+def ends_in_softmax(model: keras.Model) -> bool:
+    """Whether a model with a graph returns probabilities, whatever layer they come from."""
+    for node in _tail(model):
+        last = node.operation
+        if type(last).__name__ in _SQUASH_OPS or getattr(last, "activation", None) in _SQUASHES:
+            return True
+        if has_graph(last) and ends_in_softmax(last):
+            return True
+    return False
+
+
+def pooled(features: Tensor) -> Tensor:
+    """`(batch, width)` from a feature map. Averaging commutes with a linear head, so it may come first."""
+    if len(features.shape) == 2:
+        return features
+    pool = getattr(layers, f"GlobalAveragePooling{len(features.shape) - 2}D")
+    return pool(name=f"{_maker(features).operation.name}_pooled")(features)
 
 
 @keras.saving.register_keras_serializable("roboc_keras")
 class TappedEncoder(keras.Model):
     """The encoder of a model that has no graph to cut: it runs the model and keeps what entered the head."""
 
-    def __init__(self, classifier: keras.Model, **kwargs: Any) -> None:
+    def __init__(self, classifier: keras.Layer, **kwargs: Any) -> None:
         if not isinstance(head(classifier), CenterDense):
             raise ValueError(
                 f"The features of {classifier.name!r} are out of reach. End it in an OrthogonalDense, "
@@ -100,8 +115,8 @@ def _required_cut(classifier: keras.Model) -> Cut:
     found = cut(classifier)
     if found is None:
         raise ValueError(
-            f"Found no head in {classifier.name!r}. End the model in one OrthogonalDense, or in a Dense layer "
-            "if it is Functional, or Sequential with an Input; only a softmax may follow."
+            f"Found no head in {classifier.name!r}. End the model in one OrthogonalDense, or in a Dense "
+            "layer if it is Functional, or Sequential with an Input; only a softmax may follow."
         )
     return found
 
@@ -109,13 +124,12 @@ def _required_cut(classifier: keras.Model) -> Cut:
 def _cut_graph(model: keras.Model) -> Cut | None:
     if len(model.outputs) != 1 or any(size != 1 for size in model.outputs[0].shape[1:-1]):
         return None
-    node = _maker(model.outputs[0])
-    while _keeps_prediction(node.operation):
-        node = _maker(node.input_tensors[0])
-    layer = node.operation
-    inner = cut(layer) if isinstance(layer, keras.Model) else None
-    if inner is None and not _is_head(layer, model.outputs[0].shape[-1]):
-        return None
+    node = _tail(model)[-1]
+    layer, inner = node.operation, None
+    if not _is_head(layer, model.outputs[0].shape[-1]):
+        holds_layers = isinstance(layer, keras.Layer) and len(layer._flatten_layers()) > 1
+        if not holds_layers or not (inner := cut(layer)):
+            return None
 
     def build_encoder() -> keras.Model:
         if inner:
@@ -128,12 +142,12 @@ def _cut_graph(model: keras.Model) -> Cut | None:
     return Cut(inner.head if inner else layer, build_encoder)
 
 
-def pooled(features: Tensor) -> Tensor:
-    """`(batch, width)` from a feature map. Averaging commutes with a linear head, so it may come first."""
-    if len(features.shape) == 2:
-        return features
-    pool = {3: layers.GlobalAveragePooling1D, 4: layers.GlobalAveragePooling2D}[len(features.shape)]
-    return pool(name=f"{_maker(features).operation.name}_pooled")(features)
+def _tail(model: keras.Model) -> list[Any]:
+    """The nodes from the output back to the first that could be the head."""
+    nodes = [_maker(model.outputs[0])]
+    while _keeps_prediction(nodes[-1].operation):
+        nodes.append(_maker(nodes[-1].input_tensors[0]))
+    return nodes
 
 
 def _maker(tensor: Tensor) -> Any:

@@ -51,5 +51,5 @@ def _measure(preprocess: Callable[[np.ndarray], Any], channels: int) -> tuple[bo
             if np.all(np.abs(ordered * scale + offset - outputs) < 1e-4 * np.abs(scale)):
                 return reverse, scale.tolist(), offset.tolist()
     raise ValueError(
-        "`preprocess` may only scale, shift and reverse the channels. Put anything else in the model as layers."
+        "`preprocess` may only scale, shift and reverse the channels. Do anything else in the model."
     )

@@ -52,10 +52,10 @@ def with_orthogonal_head(
         )
     if classes is None and class_names is not None:
         classes = len(class_names)
-    if found is None and (classes is None or parts.squashes(_last_operation(model))):
+    if found is None and (classes is None or parts.ends_in_softmax(model)):
         raise ValueError(
-            f"{model.name!r} does not end in a Dense layer or 1×1 convolution, with at most a softmax after it. "
-            "Pass a model that ends at the features, and the number of `classes`."
+            f"{model.name!r} does not end in a Dense layer or 1×1 convolution, with at most a softmax "
+            "after it. Pass a model that ends at the features, and the number of `classes`."
         )
     old_head = _affine(found.head) if found else None
     if old_head is not None and classes in (None, old_head.shape[1]):
@@ -126,11 +126,6 @@ def _copy(model: keras.Model) -> keras.Model:
             if isinstance(layer, keras.layers.Normalization):
                 layer.finalize_state()  # It computes with copies of its weights.
     return copy
-
-
-def _last_operation(model: keras.Model) -> keras.Operation:
-    operation = model.outputs[0]._keras_history.operation
-    return _last_operation(operation) if parts.has_graph(operation) else operation
 
 
 def _unused(model: keras.Model, name: str) -> str:
