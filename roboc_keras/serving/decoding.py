@@ -38,13 +38,26 @@ def _jpeg(file: tf.Tensor, shape: Shape) -> tf.Tensor:
 
 
 def _png(file: tf.Tensor) -> tf.Tensor:
-    header = tf.io.decode_raw(file, tf.uint8, fixed_length=24)
+    header = tf.io.decode_raw(file, tf.uint8, fixed_length=26)
     signed = tf.reduce_all(header[:16] == list(b"\x89PNG\r\n\x1a\n\0\0\0\rIHDR"))
     with tf.control_dependencies([tf.debugging.Assert(signed, ["Each image must be a PNG or JPEG file."])]):
-        size = tf.linalg.matvec(tf.reshape(tf.cast(header[16:], tf.float64), (2, 4)), _digits(4))
-    pixels = tf.cast(tf.io.decode_png(_checked(file, size), channels=4), tf.uint16)
-    colour, alpha = pixels[..., :3], pixels[..., 3:]
-    return tf.cast(tf.truncatediv(colour * alpha + (255 * (255 - alpha) + 127), 255), tf.uint8)
+        size = tf.linalg.matvec(tf.reshape(tf.cast(header[16:24], tf.float64), (2, 4)), _digits(4))
+    file = _checked(file, size)
+
+    def on_white() -> tf.Tensor:
+        pixels = tf.cast(tf.io.decode_png(file, channels=4), tf.uint16)
+        colour, alpha = pixels[..., :3], pixels[..., 3:]
+        return tf.cast(tf.truncatediv(colour * alpha + (255 * (255 - alpha) + 127), 255), tf.uint8)
+
+    # The alpha that TensorFlow adds to an opaque file of under 8 bits is nearly transparent.
+    chunks = _split(file, b"IDAT")[0]
+    has_alpha = (header[25] >= 4) | (tf.size(_split(chunks, b"tRNS")) > 1)
+    return tf.cond(has_alpha, on_white, lambda: tf.io.decode_png(file, channels=3))
+
+
+def _split(content: tf.Tensor, marker: tf.Tensor | bytes) -> tf.Tensor:
+    """What precedes the first `marker` and what follows it, or just `content` if there is none."""
+    return tf.raw_ops.StringSplitV2(input=[content], sep=marker, maxsplit=1).values
 
 
 def _digits(count: int) -> tf.Tensor:
@@ -60,8 +73,7 @@ def _checked(file: tf.Tensor, size: tf.Tensor) -> tf.Tensor:
 
 def _orientation(file: tf.Tensor, marker: tf.Tensor) -> tf.Tensor:
     """The EXIF orientation, 1 to 8, which TensorFlow's decoders ignore. A TIFF block follows `marker`."""
-    pieces = tf.raw_ops.StringSplitV2(input=[file], sep=marker, maxsplit=1).values
-    block = tf.strings.substr(pieces[-1], 0, _LONGEST_EXIF)
+    block = tf.strings.substr(_split(file, marker)[-1], 0, _LONGEST_EXIF)
     magic = tf.strings.substr(block, 0, 4)
     little_endian = magic == b"II*\0"
 

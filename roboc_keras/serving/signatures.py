@@ -36,17 +36,16 @@ def signatures(classifier: keras.Model, image_shape: tuple[Any, ...]) -> dict[st
 
     def certify(images: tf.Tensor, epsilon: tf.Tensor) -> Outputs:
         outputs = predict(images)
-        proved = bounds.certified(classifier, images, tf.argmax(outputs["logits"], axis=-1), epsilon)
-        # The proof is about a ball within [0, 1]; with any other input that ball is empty.
-        in_range = tf.reduce_all((images >= 0) & (images <= 1), axis=(1, 2, 3))
-        return outputs | {"certified": proved & in_range & (epsilon >= 0)}
+        predicted = tf.argmax(outputs["logits"], axis=-1)
+        return outputs | {"certified": bounds.certified(classifier, images, predicted, epsilon)}
 
     offered = {"serving_default": _traced(predict, pixels)}
     if None not in image_shape and image_shape[2] in (1, 3):
         # TensorFlow Serving's REST API takes base64 for inputs whose names end in `_bytes`.
         offered["serving_bytes"] = _traced(predict_files, tf.TensorSpec((None,), tf.string, "image_bytes"))
     if bounds.obstacle(classifier) is None:
-        offered["serving_certified"] = _traced(certify, pixels, tf.TensorSpec((), tf.float32, "epsilon"))
+        one_or_each = tf.TensorSpec(None, tf.float32, "epsilon")
+        offered["serving_certified"] = _traced(certify, pixels, one_or_each)
     return offered
 
 
