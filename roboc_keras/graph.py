@@ -4,7 +4,6 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 import keras
-from keras.src.backend import get_keras_mask
 from keras.src.models.functional import Functional
 
 
@@ -55,10 +54,24 @@ def calls(model: keras.Model) -> list[Call]:
     return flat
 
 
+def as_input(model: keras.Model, images: Any) -> Any:
+    """`images` in the shape that `calls(model)` expect. Keras adds or drops a last axis of 1."""
+    if not _nodes(model):
+        return images
+    expected = model.inputs[0].shape[1:]
+    if len(images.shape) == len(expected) + 2 and images.shape[-1] == 1:
+        images = images[..., 0]
+    elif len(images.shape) == len(expected) and expected[-1] == 1:
+        images = images[..., None]
+    if not images.shape[1:].is_compatible_with(expected):
+        raise ValueError(f"The model takes inputs of shape {expected}, not {tuple(images.shape[1:])}.")
+    return images
+
+
 def _append(call: Call, flat: list[Call]) -> int:
     """Add `call`, or the calls inside it, to `flat`. Returns the number of its result."""
     nodes = _nodes(call.layer) if call.takes_only_inputs else None
-    if not nodes:
+    if not nodes or (call.node and call.node.input_tensors[0].ndim != call.layer.inputs[0].ndim):
         flat.append(call)
         return len(flat)
     model, (number,) = call.layer, call.inputs
@@ -97,4 +110,4 @@ def _nodes(model: Any) -> list[Any] | None:
 
 
 def _gives_one_plain_tensor(node: Any) -> bool:
-    return len(node.outputs) == 1 and get_keras_mask(node.outputs[0]) is None
+    return len(node.outputs) == 1 and getattr(node.outputs[0], "_keras_mask", None) is None

@@ -1,0 +1,7 @@
+"""Proofs that no image near a given one is misclassified. `docs/certificates.md` says what they cover."""
+
+from roboc_keras.bounds.certificates import certified, certify
+from roboc_keras.bounds.coverage import obstacle
+from roboc_keras.bounds.training import margin_bounds
+
+__all__ = ["certified", "certify", "margin_bounds", "obstacle"]

@@ -1,0 +1,45 @@
+"""Which classifiers have bounds."""
+
+import keras
+import tensorflow as tf
+
+from roboc_keras import graph
+from roboc_keras.bounds.intervals import BOUNDED
+from roboc_keras.forward.lowering import lower, without_softmax
+from roboc_keras.forward.operations import Step
+
+
+@tf.autograph.experimental.do_not_convert
+def obstacle(classifier: keras.Model) -> str | None:
+    """A sentence that names the first layer with no interval bound, or None if all have one."""
+    return _obstacle(classifier, without_softmax(lower(graph.calls(classifier))))
+
+
+def bounded_steps(classifier: keras.Model) -> list[Step]:
+    """The steps from images to logits. Raises ValueError if there is an `obstacle`."""
+    steps = without_softmax(lower(graph.calls(classifier)))
+    if reason := _obstacle(classifier, steps):
+        raise ValueError(reason)
+    return steps
+
+
+def _obstacle(classifier: keras.Model, steps: list[Step]) -> str | None:
+    for step in steps:
+        if not isinstance(step.operation, BOUNDED):
+            return _describe(step.call.layer)
+    shape = classifier.outputs[0].shape
+    if len(shape) != 2 or shape[1] is None:
+        return f"The model {classifier.name!r} gives outputs of shape {shape}, not (batch, classes)."
+    return None
+
+
+def _describe(layer: keras.Operation) -> str:
+    name = f"{layer.name!r} ({type(layer).__name__})"
+    policy = layer.dtype_policy.name if isinstance(layer, keras.Layer) else "float32"
+    if policy != "float32":
+        return f"The layer {name} computes in {policy}, and bounds need float32."
+    if isinstance(layer, keras.Model):
+        return f"The model {name} has no interval bound, as it is not a plain, built graph of layers."
+    activation = getattr(getattr(layer, "activation", None), "__name__", "linear")
+    detail = "" if activation == "linear" else f", with the activation {activation},"
+    return f"The layer {name}{detail} has no interval bound."

@@ -1,0 +1,32 @@
+"""The quick, differentiable bound that training minimises."""
+
+import keras
+import tensorflow as tf
+
+from roboc_keras import graph
+from roboc_keras.bounds.coverage import bounded_steps
+from roboc_keras.bounds.intervals import Box, Ends, image_of
+from roboc_keras.bounds.margins import margins_over, split
+from roboc_keras.forward.batches import never_empty
+from roboc_keras.forward.rewrites import in_dtype, shortened
+
+
+@tf.autograph.experimental.do_not_convert
+def margin_bounds(
+    classifier: keras.Model, lower: tf.Tensor, upper: tf.Tensor, labels: tf.Tensor, *, dtype: str = "float32"
+) -> tf.Tensor:
+    """Upper bounds of z_k - z_y over all images between `lower` and `upper`: `(batch, classes)`, 0 at k = y.
+
+    The logits z are those of inference mode. The bounds are differentiable, compute in `dtype` and ignore
+    rounding: use `certified` for a proof. Raises ValueError if there is an `obstacle`.
+    """
+    body, tail = split(shortened(bounded_steps(classifier)))
+
+    def bound(lower: tf.Tensor, upper: tf.Tensor, labels: tf.Tensor) -> tf.Tensor:
+        boxes: list[Box] = [Ends(lower, upper)]
+        for step in in_dtype(body, dtype):
+            boxes.append(image_of(step.operation, *(boxes[number] for number in step.inputs)))
+        return margins_over(boxes[-1], tail, labels)
+
+    lower, upper = (graph.as_input(classifier, tf.cast(end, tf.float32)) for end in (lower, upper))
+    return never_empty(bound, lower, upper, tf.cast(labels, tf.int32))
