@@ -1,6 +1,7 @@
 """Image classification sets through tensorflow-datasets, which is imported only when one is needed."""
 
 import difflib
+import operator
 import threading
 from collections.abc import Collection, Iterator
 from contextlib import suppress
@@ -106,7 +107,8 @@ def _reachable(url: str) -> bool:
     answered = threading.Event()
 
     def ask() -> None:
-        with suppress(OSError), requests.get(url, stream=True, timeout=PATIENCE_SECONDS):
+        with suppress(OSError), requests.get(url, stream=True, timeout=PATIENCE_SECONDS) as response:
+            response.raise_for_status()
             answered.set()
 
     thread = threading.Thread(target=ask, daemon=True)
@@ -168,7 +170,7 @@ class _Stored:
 
         examples = self.builder.as_dataset(
             split=self.split,
-            decoders=tfds.decode.PartialDecoding({key: True}, decoders={key: tfds.decode.SkipDecoding()}),
+            decoders={self.image_key: tfds.decode.SkipDecoding()},
             read_config=tfds.ReadConfig(interleave_cycle_length=1, try_autocache=False),
         )
-        return (batch[key] for batch in examples.batch(SURVEYED).as_numpy_iterator())
+        return examples.map(operator.itemgetter(key)).batch(SURVEYED).as_numpy_iterator()

@@ -45,7 +45,8 @@ def decode(encoded: Encoded, shape: Shape) -> np.ndarray:
     with _opened(encoded) as image:
         # libjpeg shrinks by 2, 4 or 8 for less than the cost of decoding in full.
         image.draft(None, (draft_side(shape),) * 2)
-        ImageOps.exif_transpose(image, in_place=True)
+        if _orientation(image) != 1:
+            ImageOps.exif_transpose(image, in_place=True)
         return _fitted(_eight_bit(image), shape)
 
 
@@ -59,7 +60,7 @@ def natural_shape(encoded: Encoded) -> Shape:
     with _opened(encoded) as image:
         width, height = image.size
         # Pillow reports a TIFF's size upright already.
-        if image.format != "TIFF" and image.getexif().get(ExifTags.Base.Orientation) in (5, 6, 7, 8):
+        if image.format != "TIFF" and _orientation(image) in (5, 6, 7, 8):
             width, height = height, width
         return height, width, 1 if image.mode in _GREY_MODES else 3
 
@@ -82,7 +83,7 @@ def convert(pixels: np.ndarray, shape: Shape) -> np.ndarray:
         pixels = 1 - (1 - pixels[..., :-1]) * pixels[..., -1:]
     if pixels.shape[2] == 3 and want == 1:
         pixels = pixels @ np.array([[0.299], [0.587], [0.114]], np.float32)
-    planes = [_resized(Image.fromarray(plane), shape) for plane in np.moveaxis(pixels, 2, 0)]
+    planes = [np.asarray(_resized(Image.fromarray(plane), shape)) for plane in np.moveaxis(pixels, 2, 0)]
     result = np.broadcast_to(np.stack(planes, axis=2), shape)
     return result if result.dtype == np.uint8 else result.clip(0, 1)
 
@@ -110,6 +111,15 @@ def _opened(encoded: Encoded) -> Iterator[Image.Image]:
         elif isinstance(error, Image.DecompressionBombError):
             reason = f"it is over the limit of {MAX_PIXELS:,} pixels per image"
         raise ValueError(f"Cannot use {encoded.name}: {reason}. Replace or remove it.") from error
+
+
+def _orientation(image: Image.Image) -> int:
+    """The EXIF tag alone counts, as in browsers and in serving; Pillow would also heed XMP."""
+    image.info.pop("xmp", None)
+    image.info.pop("XML:com.adobe.xmp", None)
+    orientation = image.getexif().get(ExifTags.Base.Orientation, 1)
+    image.info.pop("exif", None)  # Or Pillow rewrites the block on turning the image, and odd tags fail.
+    return orientation
 
 
 def _eight_bit(image: Image.Image) -> Image.Image:

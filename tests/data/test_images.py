@@ -1,3 +1,5 @@
+import struct
+
 import numpy as np
 import pytest
 from PIL import Image
@@ -60,6 +62,14 @@ def test_a_tagged_photo_loads_upright(kind):
     content = encoded(np.rot90(upright), kind, orientation=6, lossless=True)
     assert natural_shape(Encoded("photo", content)) == (32, 16, 3)
     assert np.abs(decoded(content, (32, 16, 3)) - upright.astype(int)).max() <= 3
+
+
+def test_an_odd_exif_tag_does_not_stop_a_photo_from_turning():
+    orientation = struct.pack("<HHII", 0x0112, 3, 1, 6)
+    resolution_as_text = struct.pack("<HHI4s", 0x011A, 2, 3, b"72")
+    exif = b"Exif\0\0II*\0\x08\0\0\0\x02\0" + orientation + resolution_as_text + bytes(4)
+    stored = np.uint8([[0, 255]]).repeat(8, axis=0).repeat(8, axis=1)
+    assert decoded(encoded(stored, "JPEG", exif=exif), (16, 8, 1))[[0, -1], 0, 0].tolist() == [0, 255]
 
 
 @pytest.mark.filterwarnings("ignore::PIL.Image.DecompressionBombWarning")

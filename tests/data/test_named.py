@@ -12,6 +12,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import requests
 
 from roboc_keras.data import catalog, idx, load, loading
 from tests.data.support import idx_files, noise, write
@@ -225,6 +226,14 @@ def test_offline_the_error_says_which_files_to_put_where(tmp_path, name, files):
         load(name, data_dir=tmp_path)
     assert all(part in str(error.value) for part in (*files, str(tmp_path)))
     assert "\n" not in str(error.value)
+
+
+@pytest.mark.parametrize("status", [200, 403])
+def test_only_a_good_answer_counts_as_a_network(monkeypatch, status):
+    response = requests.Response()
+    response.status_code, response.raw = status, io.BytesIO()
+    monkeypatch.setattr(requests, "get", lambda *_, **__: response)
+    assert catalog._reachable("a file") == (status == 200)
 
 
 def test_a_look_up_that_hangs_is_given_up(tmp_path, monkeypatch):

@@ -7,6 +7,7 @@ import pytest
 import tensorflow as tf
 from PIL import Image
 
+from roboc_keras.data import load
 from roboc_keras.data.images import Encoded, decode
 from roboc_keras.serving.decoding import decode_batch
 from tests.data.support import encoded, noise, png_claiming
@@ -87,12 +88,21 @@ def test_every_exif_orientation_matches(orientation, kind):
     assert difference(encoded(photo(30, 20), kind, orientation)) <= 1
 
 
+def test_real_images_match_to_two_levels_where_both_passes_round_apart():
+    images = load("fashion_mnist_sample", splits=["test"]).test.images[:40, ..., 0]
+    assert max(difference(encoded(image)) for image in images) <= 2
+
+
 def test_little_endian_exif_is_read_past_other_tags():
     exif = Image.Exif()
     exif.endian = "<"
     exif.update({0x010F: "Camera maker", 0x0112: 8, 0x0131: "Software"})
     assert exif.tobytes().startswith(b"Exif\0\0II")
     assert difference(encoded(photo(30, 20), "JPEG", exif=exif)) <= 1
+
+
+def test_neither_path_heeds_an_orientation_in_xmp():
+    assert difference(encoded(photo(30, 20), "JPEG", xmp=b'<x tiff:Orientation="6"/>')) <= 1
 
 
 @pytest.mark.filterwarnings("ignore:Corrupt EXIF")
