@@ -76,6 +76,10 @@ def pairings(
         rivals = peers.foolbox(ball, peer(steps=steps, rel_stepsize=step))
         rivals |= peers.cleverhans(attacks.CleverhansPGD(ball, steps, step * ball.epsilon))
         yield attacks.PGD(ball, steps, step * ball.epsilon), rivals
+    yield (
+        attacks.DensePGD(l2, 50, 0.1 * l2.epsilon),
+        peers.foolbox(l2, theirs.L2PGD(steps=50, rel_stepsize=0.1)),
+    )
     yield attacks.DensePGD(l1), peers.foolbox(l1, theirs.L1PGD(steps=50, rel_stepsize=0.05))
     yield attacks.SLIDE(l1), peers.foolbox(l1, theirs.SparseL1DescentAttack(steps=50, rel_stepsize=0.05))
     steps, queries = round(100 * budget), round(5000 * budget)
@@ -148,8 +152,8 @@ def main() -> None:
             min(score for _, score in results.values()),
         )
         theirs = results[fastest][0]
-        cells = f"{ours:.1f} | {strongest:.1f} | {seconds:.2f} | {fastest} | {theirs:.2f} | {theirs / seconds:.1f}×"
-        print(f"| {row} | {cells} |", flush=True)
+        times = f"{seconds:.2f} | {fastest} | {theirs:.2f} | {theirs / seconds:.1f}×"
+        print(f"| {row} | {ours:.1f} | {strongest:.1f} | {times} |", flush=True)
 
 
 if __name__ == "__main__":

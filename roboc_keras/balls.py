@@ -7,10 +7,11 @@ import abc
 import dataclasses
 import math
 import numbers
-from collections.abc import Callable
 from typing import ClassVar
 
 import tensorflow as tf
+
+from roboc_keras.per_example import by_largest, clip, filled, finite, flat, least, scaled, total, wide
 
 
 @dataclasses.dataclass(frozen=True)
@@ -36,6 +37,10 @@ class Ball(abc.ABC):
         """An uphill step of length 1 from the point `at`, whatever the gradient's scale. NaN counts as 0."""
 
     @abc.abstractmethod
+    def project(self, images: tf.Tensor, candidate: tf.Tensor) -> tf.Tensor:
+        """The point nearest to `candidate` that is both in the ball around `images` and in [0, 1]."""
+
+    @abc.abstractmethod
     def _uniform(self, images: tf.Tensor, seed: tf.Tensor) -> tf.Tensor:
         """Perturbations drawn uniformly from the unit ball."""
 
@@ -44,15 +49,14 @@ class Ball(abc.ABC):
         return clip(images + self.epsilon * self._uniform(images, seed))
 
     def shrink(self, images: tf.Tensor, candidate: tf.Tensor) -> tf.Tensor:
-        """Scale down each perturbation that is too long, then clip to [0, 1]."""
+        """Scale down each perturbation that is too long, then clip to [0, 1], as other libraries do.
+
+        Unlike `project`, this loses whatever the clipping takes off.
+        """
         perturbation = candidate - images
         factor = tf.minimum(tf.math.divide_no_nan(self.epsilon, self.norm(perturbation)), 1.0)
         # Clipping last is safe: it only brings a pixel closer to its clean value.
         return clip(images + scaled(perturbation, factor))
-
-    def project(self, images: tf.Tensor, candidate: tf.Tensor) -> tf.Tensor:
-        """Bring `candidate` into the ball around `images` and into [0, 1]."""
-        return self.shrink(images, candidate)
 
     def contains(self, images: tf.Tensor, candidate: tf.Tensor) -> tf.Tensor:
         """Whether each candidate lies in its ball, to within float32 rounding, and in [0, 1]."""
@@ -77,9 +81,10 @@ class Linf(Ball):
     def direction(self, gradient: tf.Tensor, at: tf.Tensor | None = None) -> tf.Tensor:
         return tf.cast(gradient > 0, tf.float32) - tf.cast(gradient < 0, tf.float32)
 
-    def shrink(self, images: tf.Tensor, candidate: tf.Tensor) -> tf.Tensor:
-        """Clamp each pixel, which is the exact projection."""
+    def project(self, images: tf.Tensor, candidate: tf.Tensor) -> tf.Tensor:
         return clip(tf.minimum(tf.maximum(candidate, images - self.epsilon), images + self.epsilon))
+
+    shrink = project
 
     def _uniform(self, images: tf.Tensor, seed: tf.Tensor) -> tf.Tensor:
         return tf.random.stateless_uniform(tf.shape(images), seed, -1.0, 1.0)
@@ -95,6 +100,11 @@ class L2(Ball):
 
     def direction(self, gradient: tf.Tensor, at: tf.Tensor | None = None) -> tf.Tensor:
         return self.unit(gradient)
+
+    def project(self, images: tf.Tensor, candidate: tf.Tensor) -> tf.Tensor:
+        perturbation = candidate - images
+        squares = filled(self.epsilon**2, tf.square(perturbation), tf.square(clip(candidate) - images))
+        return clip(images + tf.sign(perturbation) * tf.sqrt(squares))
 
     def _uniform(self, images: tf.Tensor, seed: tf.Tensor) -> tf.Tensor:
         # Dropping two coordinates of a uniform point of the sphere leaves a uniform point of the ball.
@@ -123,14 +133,14 @@ class L1(Ball):
         return sparse_step(gradient, 1 + (pixels - 1) // 100)
 
     def project(self, images: tf.Tensor, candidate: tf.Tensor) -> tf.Tensor:
-        """The nearest point of ball and box together (Croce and Hein, 2021, Section 3)."""
+        """Lower all entries by one threshold (Croce and Hein, 2021)."""
         perturbation = candidate - images
         size, inside_box = tf.abs(perturbation), tf.abs(clip(candidate) - images)
 
         def lowered(by: tf.Tensor) -> tf.Tensor:
             return tf.minimum(tf.nn.relu(size - wide(by, size)), inside_box)
 
-        threshold = _least(lambda by: total(lowered(by)) <= self.epsilon, tf.reduce_max(flat(size), axis=1))
+        threshold = least(lambda by: total(lowered(by)) <= self.epsilon, tf.reduce_max(flat(size), axis=1))
         threshold = tf.where(total(inside_box) <= self.epsilon, 0.0, threshold)
         return clip(images + tf.sign(perturbation) * lowered(threshold))
 
@@ -157,48 +167,3 @@ def sparse_step(gradient: tf.Tensor, count: tf.Tensor) -> tf.Tensor:
     kept = tf.abs(gradient) >= wide(tf.gather(largest, last, batch_dims=1), gradient)
     signs = tf.sign(gradient) * tf.cast(kept, tf.float32)
     return scaled(signs, tf.math.reciprocal_no_nan(total(tf.abs(signs))))
-
-
-def clip(images: tf.Tensor) -> tf.Tensor:
-    return tf.minimum(tf.maximum(images, 0.0), 1.0)
-
-
-def finite(values: tf.Tensor) -> tf.Tensor:
-    """`values` with NaN as 0 and infinities as large numbers."""
-    return tf.where(tf.math.is_nan(values), tf.zeros_like(values), tf.clip_by_value(values, -1e30, 1e30))
-
-
-def by_largest(values: tf.Tensor) -> tf.Tensor:
-    """Each example made finite and divided by its largest magnitude."""
-    values = finite(values)
-    return scaled(values, 1 / tf.maximum(tf.reduce_max(tf.abs(flat(values)), axis=1), 1e-37))
-
-
-def flat(values: tf.Tensor) -> tf.Tensor:
-    """`(batch, ...)` as `(batch, pixels)`, even for an empty batch."""
-    shape = tf.shape(values)
-    return tf.reshape(values, [shape[0], tf.reduce_prod(shape[1:])])
-
-
-def total(values: tf.Tensor) -> tf.Tensor:
-    """The sum over each example, `(batch,)`."""
-    return tf.reduce_sum(values, axis=list(range(1, len(values.shape))))
-
-
-def wide(numbers: tf.Tensor, like: tf.Tensor) -> tf.Tensor:
-    """One number per example, shaped to broadcast against `like`."""
-    return tf.reshape(numbers, [-1] + [1] * (len(like.shape) - 1))
-
-
-def scaled(values: tf.Tensor, factors: tf.Tensor) -> tf.Tensor:
-    """Each example times its own factor."""
-    return values * wide(factors, values)
-
-
-def _least(holds: Callable[[tf.Tensor], tf.Tensor], high: tf.Tensor) -> tf.Tensor:
-    """Bisect [0, `high`] to float32 precision for the least value that `holds`; `high` itself must."""
-
-    def halve(high: tf.Tensor, width: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
-        return tf.where(holds(high - width), high - width, high), width / 2
-
-    return tf.while_loop(lambda *_: True, halve, (high, high / 2), maximum_iterations=24)[0]

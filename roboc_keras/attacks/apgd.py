@@ -12,7 +12,8 @@ from roboc_keras.attacks.base import Attack
 from roboc_keras.attacks.search import search, select
 from roboc_keras.attacks.survivors import on_survivors
 from roboc_keras.attacks.victim import LogitsOf, Rows, Victim
-from roboc_keras.balls import L1, Ball, finite, scaled, sparse_step, total
+from roboc_keras.balls import L1, Ball, sparse_step
+from roboc_keras.per_example import finite, scaled, total
 
 
 @dataclasses.dataclass(frozen=True)
@@ -73,7 +74,7 @@ class APGD(Attack):
                 if ball.name == "linf"
                 else random.normal(size=images.shape)
             )
-            start = ball.project(images, images + ball.epsilon * ball.unit(noise.astype(np.float32))).numpy()
+            start = ball.shrink(images, images + ball.epsilon * ball.unit(noise.astype(np.float32))).numpy()
         rows = _first_rows(rows, start, 2 * ball.epsilon if self.step_size is None else self.step_size)
         rows |= {
             "previous": start,
@@ -150,11 +151,11 @@ def _step(
     here = select(halve, new["best"], rows["candidate"])
     gradient = select(halve, new["best_gradient"], gradient)
 
-    aim = ball.project(rows["images"], here + scaled(ball.direction(gradient), step_size))
+    aim = ball.shrink(rows["images"], here + scaled(ball.direction(gradient), step_size))
     momentum = tf.where(index > 0, 0.25, 0.0)
     moved = aim + momentum * (2 * here - rows["previous"] - aim)
     return new | {
-        "candidate": ball.project(rows["images"], moved),
+        "candidate": ball.shrink(rows["images"], moved),
         "previous": here,
         "step_size": step_size,
         "last_loss": value,
@@ -207,7 +208,7 @@ def _with_best(rows: Rows, value: tf.Tensor, gradient: tf.Tensor, fooled: tf.Ten
 
 
 def _probe(logits_of: LogitsOf, rows: Rows, loss: str, samples: tf.Tensor | None) -> tuple[tf.Tensor, ...]:
-    """Loss and gradient, summed over `samples` passes; fooled only if every pass is, not by one lucky draw."""
+    """Loss and gradient, summed over `samples` passes; fooled only if every pass is, not by luck."""
     candidate = rows["candidate"]
     if samples is None:
         return losses.probe(logits_of, candidate, rows, loss)

@@ -30,9 +30,8 @@ class Attack(abc.ABC):
         if not isinstance(self.ball, Ball):
             raise ValueError(f"`ball` must be a ball such as `Linf(0.3)`, but is {self.ball!r}.")
         if self.ball.name not in self.norms:
-            raise ValueError(
-                f"{type(self).__name__} works in {' and '.join(self.norms)}, but the ball is {self.ball.name}."
-            )
+            norms = " and ".join(self.norms)
+            raise ValueError(f"{type(self).__name__} works in {norms}, but the ball is {self.ball.name}.")
 
     @property
     @abc.abstractmethod

@@ -10,7 +10,8 @@ from roboc_keras.attacks import losses
 from roboc_keras.attacks.base import Attack
 from roboc_keras.attacks.search import search, select
 from roboc_keras.attacks.victim import LogitsOf, Rows, Victim
-from roboc_keras.balls import Ball, finite, scaled, total
+from roboc_keras.balls import Ball
+from roboc_keras.per_example import finite, scaled, total
 
 
 @dataclasses.dataclass(frozen=True)

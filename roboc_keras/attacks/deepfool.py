@@ -11,7 +11,8 @@ from roboc_keras.attacks.base import Attack
 from roboc_keras.attacks.search import search, select
 from roboc_keras.attacks.survivors import wrong_classes
 from roboc_keras.attacks.victim import LogitsOf, Rows, Victim
-from roboc_keras.balls import Ball, clip, finite, scaled, total
+from roboc_keras.balls import Ball
+from roboc_keras.per_example import clip, finite, scaled, total
 
 
 @dataclasses.dataclass(frozen=True)

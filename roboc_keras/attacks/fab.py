@@ -10,7 +10,8 @@ from roboc_keras.attacks.base import Attack
 from roboc_keras.attacks.search import search, select
 from roboc_keras.attacks.survivors import on_survivors
 from roboc_keras.attacks.victim import LogitsOf, Rows, Victim
-from roboc_keras.balls import L1, L2, Ball, clip, finite, flat, scaled, total
+from roboc_keras.balls import L1, L2, Ball
+from roboc_keras.per_example import clip, filled, finite, flat, scaled, total
 
 
 @dataclasses.dataclass(frozen=True)
@@ -80,31 +81,9 @@ def shortest_moves(
         if order is not None:
             size = _fill_in_order(weight, room, tf.abs(height), order)
         else:
-            size = _fill_together(
-                weight, room, tf.abs(height), weight if isinstance(ball, L2) else tf.abs(way)
-            )
+            size = filled(tf.abs(height), weight if isinstance(ball, L2) else tf.abs(way), room, weight)
         moves.append(tf.reshape(way * size, tf.shape(point)))
     return moves
-
-
-def _fill_together(weight: tf.Tensor, room: tf.Tensor, needed: tf.Tensor, rate: tf.Tensor) -> tf.Tensor:
-    """min(t · rate, room) for the t at which its weighted sum is `needed`.
-
-    That sum is concave and piecewise linear in t, so Newton's method from 0 never overshoots, and is exact
-    after a few steps. That is far cheaper than sorting the knots.
-    """
-    gain = weight * rate
-
-    def improve(time: tf.Tensor, _: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
-        size = scaled(rate, time)
-        missing = needed - total(weight * tf.minimum(size, room))
-        slope = total(gain * tf.cast(size < room, tf.float32))
-        more = tf.clip_by_value(tf.math.divide_no_nan(missing, slope), 0.0, 1e30)
-        return time + more, tf.reduce_any(more > 1e-5 * time)
-
-    start = (tf.zeros_like(needed), tf.constant(True))
-    time, _ = tf.while_loop(lambda _, moving: moving, improve, start, maximum_iterations=100)
-    return tf.minimum(scaled(rate, time), room)
 
 
 def _fill_in_order(weight: tf.Tensor, room: tf.Tensor, needed: tf.Tensor, order: tf.Tensor) -> tf.Tensor:

@@ -43,10 +43,10 @@ def dlr(logits: tf.Tensor, labels: tf.Tensor, targets: tf.Tensor | None = None) 
     It needs three classes, or four with a target. With fewer, this is the margin itself.
     """
     needed = 3 if targets is None else 4
-    if logits.shape[1] < needed:
-        return margin(logits, labels, targets)
-    top = tf.math.top_k(logits, needed).values
-    return margin(logits, labels, targets) / (top[:, 0] - tf.reduce_mean(top[:, 2:], axis=1) + 1e-12)
+    count = tf.minimum(tf.shape(logits)[1], needed)  # A SavedModel may not state its number of classes.
+    top = tf.math.top_k(logits, count).values
+    spread = top[:, 0] - (top[:, tf.minimum(2, count - 1)] + top[:, -1]) / 2 + 1e-12
+    return margin(logits, labels, targets) / tf.where(count < needed, 1.0, spread)
 
 
 LOSSES: dict[str, Callable[..., tf.Tensor]] = {

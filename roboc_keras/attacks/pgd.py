@@ -11,7 +11,7 @@ from roboc_keras.attacks import losses
 from roboc_keras.attacks.base import Attack, stateless_seed
 from roboc_keras.attacks.search import search
 from roboc_keras.attacks.victim import LogitsOf, Rows, Victim
-from roboc_keras.balls import L1, Ball
+from roboc_keras.balls import L1, L2, Ball
 
 LossOf = Callable[[tf.Tensor], tf.Tensor]
 
@@ -114,10 +114,13 @@ class SLIDE(PGD):
 
 @dataclasses.dataclass(frozen=True)
 class DensePGD(PGD):
-    """The L1 PGD of foolbox and of the paper's tables. It spreads its budget over all pixels, and is weak."""
+    """The L2 and L1 PGD of foolbox and of the paper's tables: follow the whole gradient, rescale, then clip.
+
+    It is weaker than `PGD`: much weaker in L1, where it spreads its budget over all pixels.
+    """
 
     steps: int = 50
-    norms: ClassVar[tuple[str, ...]] = ("l1",)
+    norms: ClassVar[tuple[str, ...]] = ("l2", "l1")
 
     @property
     def name(self) -> str:
@@ -125,15 +128,18 @@ class DensePGD(PGD):
 
     @property
     def _geometry(self) -> Ball:
-        return _DenseL1(self.ball.epsilon)
+        return (_DenseL1 if isinstance(self.ball, L1) else _DenseL2)(self.ball.epsilon)
+
+
+class _DenseL2(L2):
+    project = Ball.shrink
 
 
 class _DenseL1(L1):
+    project = Ball.shrink
+
     def direction(self, gradient: tf.Tensor, at: tf.Tensor | None = None) -> tf.Tensor:
         return self.unit(gradient)
-
-    def project(self, images: tf.Tensor, candidate: tf.Tensor) -> tf.Tensor:
-        return self.shrink(images, candidate)
 
 
 def _ascend(

@@ -15,13 +15,15 @@ from roboc_keras.attacks.base import Attack, stateless_seed
 from roboc_keras.attacks.search import search, select
 from roboc_keras.attacks.survivors import on_survivors
 from roboc_keras.attacks.victim import LogitsOf, Rows, Victim
-from roboc_keras.balls import L2, Ball, Linf, clip, wide
+from roboc_keras.balls import L2, Ball, Linf
+from roboc_keras.per_example import clip, wide
 
 # The windows' area starts at 80% of the image and halves after each of these queries.
 _HALVINGS = (10, 50, 200, 500, 1000, 2000, 4000, 6000, 8000)
 _FULL_SCHEDULE = 10_000
 # A query draws the corners of two windows, whether to transpose, and then one sign per channel.
 _PLACEMENT_DRAWS = 5
+_SIGNS = np.array([-1, 1], np.float32)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -126,7 +128,7 @@ def _window(offsets: list[tf.Tensor], side: tf.Tensor, values: tf.Tensor) -> tf.
 
 
 def _stripes(ball: Ball, images: np.ndarray, random: np.random.Generator) -> np.ndarray:
-    signs = random.choice(np.float32([-1, 1]), (len(images), 1, *images.shape[2:]))
+    signs = random.choice(_SIGNS, (len(images), 1, *images.shape[2:]))
     return np.clip(images + np.float32(ball.epsilon) * signs, 0, 1)
 
 
@@ -148,7 +150,7 @@ def _tiles(ball: Ball, images: np.ndarray, random: np.random.Generator) -> np.nd
     tiles = np.where(
         random.random((count, down, 1, across, 1, 1)) < 0.5, *(t[:, None, :, None] for t in (tile, tile.T))
     )
-    tiles = tiles * random.choice(np.float32([-1, 1]), (count, down, 1, across, 1, channels))
+    tiles = tiles * random.choice(_SIGNS, (count, down, 1, across, 1, channels))
     spare = [(extra // 2, extra - extra // 2) for extra in (height % side, width % side)]
     perturbation = np.pad(
         tiles.reshape(count, down * side, across * side, channels), [(0, 0), *spare, (0, 0)]

@@ -60,7 +60,7 @@ class Victim:
         return self.in_batches(lambda batch: graph(batch, fed), rows)
 
     def differentiable(self, images: np.ndarray) -> LogitsOf:
-        """The logits as a function for other libraries: always the same object, so that they trace it once."""
+        """The logits as a function for other libraries: always the same one, so that they trace it once."""
         graph = self._graph(_classify, {"images": images}, {}, {})
 
         def logits_of(batch: tf.Tensor) -> tf.Tensor:

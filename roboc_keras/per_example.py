@@ -1,0 +1,71 @@
+"""Arithmetic on float32 `(batch, ...)` tensors in which each example is on its own."""
+
+from collections.abc import Callable
+
+import tensorflow as tf
+
+
+def clip(images: tf.Tensor) -> tf.Tensor:
+    return tf.minimum(tf.maximum(images, 0.0), 1.0)
+
+
+def finite(values: tf.Tensor) -> tf.Tensor:
+    """`values` with NaN as 0 and infinities as large numbers."""
+    return tf.where(tf.math.is_nan(values), tf.zeros_like(values), tf.clip_by_value(values, -1e30, 1e30))
+
+
+def by_largest(values: tf.Tensor) -> tf.Tensor:
+    """Each example made finite and divided by its largest magnitude."""
+    values = finite(values)
+    return scaled(values, 1 / tf.maximum(tf.reduce_max(tf.abs(flat(values)), axis=1), 1e-37))
+
+
+def flat(values: tf.Tensor) -> tf.Tensor:
+    """`(batch, ...)` as `(batch, pixels)`, even for an empty batch."""
+    shape = tf.shape(values)
+    return tf.reshape(values, [shape[0], tf.reduce_prod(shape[1:])])
+
+
+def total(values: tf.Tensor) -> tf.Tensor:
+    """The sum over each example, `(batch,)`."""
+    return tf.reduce_sum(values, axis=list(range(1, len(values.shape))))
+
+
+def wide(numbers: tf.Tensor, like: tf.Tensor) -> tf.Tensor:
+    """One number per example, shaped to broadcast against `like`."""
+    return tf.reshape(numbers, [-1] + [1] * (len(like.shape) - 1))
+
+
+def scaled(values: tf.Tensor, factors: tf.Tensor) -> tf.Tensor:
+    """Each example times its own factor."""
+    return values * wide(factors, values)
+
+
+def least(holds: Callable[[tf.Tensor], tf.Tensor], high: tf.Tensor) -> tf.Tensor:
+    """Bisect [0, `high`] to float32 precision for the least value that `holds`; `high` itself must."""
+
+    def halve(high: tf.Tensor, width: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
+        return tf.where(holds(high - width), high - width, high), width / 2
+
+    return tf.while_loop(lambda *_: True, halve, (high, high / 2), maximum_iterations=24)[0]
+
+
+def filled(needed: tf.Tensor, rate: tf.Tensor, room: tf.Tensor, weight: float | tf.Tensor = 1.0) -> tf.Tensor:
+    """min(t · rate, room) for the t at which its weighted sum is `needed`, or all the room if that is less.
+
+    The sum is concave and piecewise linear in t, so Newton's method from 0 never overshoots, and is exact
+    after a few steps. That is far cheaper than sorting the knots.
+    """
+    gain = weight * rate
+
+    def improve(time: tf.Tensor, _: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
+        size = scaled(rate, time)
+        missing = needed - total(weight * tf.minimum(size, room))
+        slope = total(gain * tf.cast(size < room, tf.float32))
+        more = tf.clip_by_value(tf.math.divide_no_nan(missing, slope), 0.0, 1e30)
+        more.set_shape(time.shape)
+        return time + more, tf.reduce_any(more > 1e-5 * time)
+
+    start = (tf.zeros_like(total(rate)), tf.constant(True))
+    time, _ = tf.while_loop(lambda _, moving: moving, improve, start, maximum_iterations=100)
+    return tf.minimum(scaled(rate, time), room)
