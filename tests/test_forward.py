@@ -6,6 +6,7 @@ from keras import layers
 
 from roboc_keras.forward import forward, logits
 from roboc_keras.forward.convolution import Convolution
+from roboc_keras.forward.prelu import prelu
 from tests.graph_support import (
     BOUNDED,
     CLASSES,
@@ -66,6 +67,28 @@ def test_lower_precision_is_used_and_float32_comes_out(name, dtype):
     assert all(tensor.dtype == tf.float32 and np.isfinite(tensor).all() for tensor in [output, *gradients])
     assert not np.array_equal(output, forward(model)(images()))
     assert_all_close([output], [model(images())], tolerance=0.03)
+
+
+@pytest.mark.parametrize("xla", [False, True])
+def test_prelu_in_bfloat16_is_exact_for_any_slope(xla):
+    x = np.random.default_rng(0).integers(-8, 9, (3, 5, 2)).astype("float32")
+
+    @tf.function(autograph=False, jit_compile=xla)
+    def run(x, slope):
+        y = tf.cast(prelu(tf.cast(x, tf.bfloat16), slope), tf.float32)
+        return [y, *tf.gradients(y, [x, slope])]
+
+    for slope in (-1.5, 0.0, 0.25, 1.0, 3.0):
+        factor = np.where(x < 0, slope, 1)
+        assert_all_close(run(x, tf.constant(slope)), [x * factor, factor, x[x < 0].sum()], tolerance=0)
+
+
+def test_pooling_gradients_pool_again_in_a_function_of_their_own():
+    model = built("prelu")
+    run = tf.function(lambda x: output_and_gradients(forward(model), model, x), ANY_BATCH, autograph=False)
+    functions = run.get_concrete_function().graph.as_graph_def().library.function
+    [gradient] = [f for f in functions if "_noinline" in f.attr]
+    assert {"MaxPool", "MaxPoolGrad"} <= {node.op for node in gradient.node_def}
 
 
 def test_weights_are_live_and_prepared_outside_a_loop():

@@ -51,7 +51,7 @@ class Convolution:
         """
         channels, filters = kernel.shape[2:]
         block = _BLOCK_SIDES[channels]
-        paddings = []
+        paddings: list[list[int]] = []
         # Going backwards keeps the axis numbers valid, as each axis becomes two: (reach, block).
         for axis in (1, 0):
             length, taps, stride = size[axis], kernel.shape[axis], self.strides[axis]

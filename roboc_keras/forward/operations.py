@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 
 import tensorflow as tf
 
+from roboc_keras.forward.prelu import prelu
 from roboc_keras.graph import Call
 
 Function = Callable[[tf.Tensor], tf.Tensor]
@@ -55,8 +56,7 @@ class PReLU:
     slope: tf.Tensor
 
     def __call__(self, x: tf.Tensor) -> tf.Tensor:
-        # As one factor, so that the gradient is one pass over memory. `tf.where` is several times slower.
-        return x * (tf.cast(x < 0, x.dtype) * tf.cast(self.slope - 1, x.dtype) + 1)
+        return prelu(x, self.slope)
 
 
 @dataclass(frozen=True)
