@@ -40,9 +40,9 @@ class CenterDense(keras.layers.Layer):
         # Logits near scale² = 100 would be rounded to steps of 0.5 in bfloat16.
         wide = keras.dtype_policies.get(kwargs.pop("dtype", None)).compute_dtype == "float64"
         super().__init__(dtype="float64" if wide else "float32", **kwargs)
-        self.units = int(units)
-        self.scale = float(scale)
-        self._names = _Names(class_names, self.units)
+        self.units: int = int(units)
+        self.scale: float = float(scale)
+        self._names: _Names = _Names(class_names, self.units)
 
     @property
     def class_names(self) -> tuple[str, ...] | None:
@@ -108,7 +108,7 @@ class NamedDense(keras.layers.Dense):
 
     def __init__(self, units: int, class_names: Iterable[str] | None = None, **kwargs: Any) -> None:
         super().__init__(units, **{"dtype": "float32"} | kwargs)
-        self._names = _Names(class_names, self.units)
+        self._names: _Names = _Names(class_names, self.units)
 
     @property
     def class_names(self) -> tuple[str, ...] | None:

@@ -133,16 +133,18 @@ def test_replicas_that_interleave_keep_their_own_features():
     np.testing.assert_allclose(np.concatenate(features), classifier.body(IMAGES), atol=1e-6)
 
 
-def test_the_trainer_trains_a_subclassed_model():
+@pytest.mark.parametrize("devices", [["CPU:0"], ["CPU:0", "CPU:1"]])
+def test_the_trainer_trains_a_subclassed_model(devices):
     keras.utils.set_random_seed(0)
-    classifier = Subclassed()
     images = np.repeat(np.eye(4, dtype="float32")[LABELS], 4, axis=1).reshape(IMAGES.shape)
     attack = rk.attacks.PGD(rk.Linf(0.1), steps=2)
-    trainer = rk.AdversarialTrainer(classifier, rk.objectives.Compactness(alpha=0.3), attack)
-    trainer.compile(optimizer=keras.optimizers.Adam(0.05))
-    losses = trainer.fit(np.tile(images, (40, 1, 1, 1)), np.tile(LABELS, 40), epochs=3, verbose=0).history[
-        "loss"
-    ]
-    assert losses[-1] < losses[0]
+    with (tf.distribute.MirroredStrategy(devices) if devices[1:] else tf.distribute.get_strategy()).scope():
+        classifier = Subclassed()
+        if devices[1:]:
+            classifier(images)  # Its variables must be made inside the scope.
+        trainer = rk.AdversarialTrainer(classifier, rk.objectives.Compactness(alpha=0.3), attack)
+        trainer.compile(optimizer=keras.optimizers.Adam(0.05))
+    history = trainer.fit(np.tile(images, (40, 1, 1, 1)), np.tile(LABELS, 40), epochs=3, verbose=0).history
+    assert history["loss"][-1] < history["loss"][0]
     np.testing.assert_array_equal(np.argmax(classifier(attack(classifier, images, LABELS)), axis=1), LABELS)
     np.testing.assert_allclose(classifier.top.kernel, 10 * rk.centers.orthogonal(8, 3), rtol=1e-6)

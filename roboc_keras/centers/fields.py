@@ -26,7 +26,8 @@ def powers(prime: int, degree: int) -> np.ndarray:
         if rule[-1] == 0:
             continue
         one = [0] * (degree - 1) + [1]
-        element, seen = one, []
+        element = one
+        seen: list[list[int]] = []
         while not seen or element != one:
             seen.append(element)
             element = [(low + element[0] * r) % prime for low, r in zip([*element[1:], 0], rule, strict=True)]

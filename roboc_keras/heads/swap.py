@@ -115,8 +115,15 @@ def _copy(model: keras.Model) -> keras.Model:
     def clone(layer: keras.Operation) -> keras.Operation:
         if not getattr(layer, "variables", None):
             return layer
-        pairs.append((layer, type(layer).from_config(layer.get_config())))
-        return pairs[-1][1]
+        try:
+            twin = type(layer).from_config(layer.get_config())
+        except (NotImplementedError, TypeError) as error:
+            raise ValueError(
+                f"Cannot copy the layer {layer.name!r}. Give {type(layer).__name__} a `get_config` that "
+                "returns the arguments of its constructor; saving the model needs that too."
+            ) from error
+        pairs.append((layer, twin))
+        return twin
 
     copy = keras.models.clone_model(model, clone_function=clone, recursive=True)
     for original, twin in pairs:
