@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from roboc_keras.attacks import APGD, FAB, PGD, Square
+from roboc_keras.attacks import APGD, FAB, PGD, Attack, Square
 from roboc_keras.evaluation.autoattack import standard
 from roboc_keras.evaluation.search import Search
 
@@ -70,7 +70,9 @@ def _round(search: Search, pool: np.ndarray, effort: Effort) -> None:
 def _refine(search: Search, pool: np.ndarray, effort: Effort) -> None:
     """Alternate from the worst point so far: Square crosses flat ground, and gradients climb from there."""
     ball = search.ball
-    climb = APGD(ball, effort.steps // 2, step_size=ball.epsilon / 2)
+    climb: Attack = APGD(ball, effort.steps // 2, step_size=ball.epsilon / 2)
+    if ball.name == "l2":  # APGD rescales and then clips, which wastes budget. PGD projects exactly.
+        climb = PGD(ball, effort.steps, 5 * ball.epsilon / effort.steps, loss="margin", early_stop=True)
     for attack in (climb, Square(ball, effort.queries, first_query=effort.queries + 150), climb):
         if (standing := search.still_standing(pool)).size:
             search.run(attack, standing, carry_on=True)

@@ -8,10 +8,10 @@ import tensorflow as tf
 
 from roboc_keras.attacks import losses
 from roboc_keras.attacks.victim import LogitsOf, Rows
-from roboc_keras.balls import flat
 from roboc_keras.data import as_pixels
 from roboc_keras.evaluation.search import Search
 from roboc_keras.evaluation.subject import DRAWS, predicted
+from roboc_keras.per_example import flat
 
 _PROBED = 128
 _SATURATING_GAP = 17

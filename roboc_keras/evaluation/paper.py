@@ -41,7 +41,8 @@ def _columns_of(search: Search, grey: bool) -> Iterator[Column]:
     suite_accuracy = search.standing.mean()
     for attack in _attacks(search.ball, grey):
         # The paper attacks clean errors too, and scores the attack's last point alone.
-        yield column(attack.name, 1 - search.run(attack, search.uncertified).sum() / len(search.labels))
+        wrong = search.run(attack, search.uncertified).sum()
+        yield column(attack.name, (len(search.labels) - wrong) / len(search.labels))
     if search.ball.name != "l1":
         yield column("autoattack", suite_accuracy)
     yield column("worst case", search.standing.mean())
@@ -49,10 +50,11 @@ def _columns_of(search: Search, grey: bool) -> Iterator[Column]:
 
 def _attacks(ball: Ball, grey: bool) -> list[Attack]:
     def pgd(steps: int, fraction: float) -> PGD:
-        return PGD(ball, steps, fraction * ball.epsilon, loss=LOSS)
+        # Outside Linf, the paper's PGD is foolbox's, which rescales where ours projects.
+        return (PGD if ball.name == "linf" else DensePGD)(ball, steps, fraction * ball.epsilon, loss=LOSS)
 
     if ball.name == "l1":
-        return [kind(ball, 50, 0.05 * ball.epsilon, loss=LOSS) for kind in (DensePGD, SLIDE)]
+        return [pgd(50, 0.05), SLIDE(ball, 50, 0.05 * ball.epsilon, loss=LOSS)]
     if ball.name == "l2":
         return [pgd(100, 0.05) if grey else pgd(50, 0.1), CarliniWagner(ball)]
     return [FGSM(ball, loss=LOSS), *([] if grey else [pgd(20, 0.1)]), pgd(50, 0.033333), DeepFool(ball)]

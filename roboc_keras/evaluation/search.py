@@ -43,9 +43,7 @@ class Search:
             ball,
             options,
         )
-        self.no_certificate = (
-            "The classifier is random." if subject.random else bounds.obstacle(subject.classifier)
-        )
+        self.no_certificate = subject.obstacle()
         self.adversarial = np.empty(images.shape, np.float32)
         self.clean_predictions = subject.predict(images)
         self.standing = self.clean_predictions == labels

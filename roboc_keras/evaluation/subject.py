@@ -4,9 +4,10 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from roboc_keras import forward
+from roboc_keras import bounds, forward
 from roboc_keras.attacks.victim import Victim
 from roboc_keras.data import as_pixels
+from roboc_keras.evaluation.saved_model import SavedClassifier
 
 DRAWS = 8
 """How many passes of a random classifier are averaged."""
@@ -40,6 +41,12 @@ class Subject:
             classes[start : start + size] = predicted(outputs)
         return classes
 
+    def obstacle(self) -> str | None:
+        """Why there can be no certificate, if so."""
+        if isinstance(self.classifier, SavedClassifier):
+            return "A SavedModel does not keep its layers. Evaluate the .keras file to get one."
+        return "The classifier is random." if self.random else bounds.obstacle(self.classifier)
+
     def _take_logarithms(self, probe: np.ndarray) -> None:
         runner_up = np.sort(self.victim.logits(probe), axis=1)[:, -2]
         if (runner_up <= _SMALLEST_PROBABILITY).any():
@@ -56,7 +63,7 @@ def predicted(logits: np.ndarray) -> np.ndarray:
 
 class _StandIn(keras.Model):
     def __init__(self, classifier: keras.Model) -> None:
-        super().__init__(dtype="float32")
+        super().__init__(dtype="float32", name="stand_in")
         self.classifier = classifier
         self.built = True
 

@@ -1,0 +1,97 @@
+import dataclasses
+import json
+from html.parser import HTMLParser
+from pathlib import Path
+
+import numpy as np
+import pytest
+from scipy import stats
+
+import roboc_keras as rk
+from roboc_keras.evaluation import page, table
+from tests.evaluation.support import examples, linear, truly_robust
+
+STORED = Path(__file__).parents[1] / "stored" / "report_v1"
+IMAGES, LABELS = examples()
+BALL = rk.Linf(0.02)
+
+
+@pytest.fixture(scope="module")
+def report(bounded):
+    names = ["<b>x", 'é"><script>', "{{ 7 * 191 }}"]
+    return rk.evaluate(bounded, IMAGES, LABELS, [rk.Linf(0.01), BALL], class_names=names)
+
+
+class Page(HTMLParser):
+    def __init__(self, html):
+        super().__init__()
+        self.tags, self.sources, self.text = [], [], []
+        self.feed(html)
+
+    def handle_starttag(self, tag, attributes):
+        self.tags.append(tag)
+        self.sources += [value for name, value in attributes if name in ("src", "href")]
+
+    def handle_data(self, data):
+        self.text.append(data)
+
+
+def test_the_headline_can_be_recomputed_from_the_files(report, bounded, tmp_path):
+    report.save(tmp_path)
+    assert {path.name for path in tmp_path.iterdir()} == {"report.json", "report.html", "adversarial.npz"}
+    content = json.loads((tmp_path / "report.json").read_bytes())
+    with np.load(tmp_path / "adversarial.npz") as arrays:
+        assert (
+            np.mean(np.argmax(bounded(arrays["images"]), 1) == arrays["labels"]) == content["robust_accuracy"]
+        )
+    fixed = {"examples": 60, "norm": "linf", "epsilon": 0.02, "seed": 0, "warnings": [], "format_version": 1}
+    assert fixed.items() <= content.items() and {"clean_accuracy", "certified_accuracy"} <= set(content)
+    assert {"name", "robust_accuracy", "seconds"} <= set(content["attacks"][0])
+    assert rk.Report.load(tmp_path) == report
+
+
+def test_class_figures_are_those_of_each_class(report):
+    truth = truly_robust(IMAGES, LABELS, BALL)
+    for label, row in enumerate(report.classes):
+        assert row.examples == np.sum(label == LABELS)
+        assert row.robust_accuracy == row.certified_accuracy == truth[label == LABELS].mean()
+
+
+def test_the_page_is_self_contained_and_names_stay_text(report):
+    parsed = Page(page.render(dataclasses.replace(report, settings={"model": "<u>m", "dataset": "d"})))
+    assert {row.name for row in report.classes} <= set(parsed.text)
+    assert not {"script", "link", "u"} & set(parsed.tags)
+    assert len(parsed.sources) == 1 + 3 * len(report.samples) > 1
+    assert all(source.startswith("data:image/") for source in parsed.sources)
+
+
+def test_a_failed_save_keeps_the_old_report(report, tmp_path, monkeypatch):
+    report.save(tmp_path)
+    monkeypatch.setattr(page, "render", lambda _: 1 / 0)
+    with pytest.raises(ZeroDivisionError):
+        dataclasses.replace(report, adversarial=IMAGES).save(tmp_path)
+    np.testing.assert_array_equal(rk.Report.load(tmp_path).adversarial, report.adversarial)
+
+
+@pytest.mark.parametrize(("hits", "count"), [(0, 10), (10, 10), (182, 200), (1, 1), (4835, 10_000)])
+def test_the_interval_is_wilsons(hits, count):
+    expected = stats.binomtest(hits, count).proportion_ci(method="wilson")
+    assert table.interval(hits / count, count) == pytest.approx(tuple(expected), abs=1e-6)
+
+
+def test_the_stored_report_opens(tmp_path):
+    stored = rk.Report.load(STORED)
+    assert stored.robust_accuracy == np.mean(np.argmax(linear()(stored.adversarial), 1) == stored.labels)
+    assert stored.examples == 20 and len(stored.curve) == 2 and "Certified" in str(stored)
+    stored.save(tmp_path)
+    assert rk.Report.load(tmp_path) == stored
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [('{"format_version": 2}', "Upgrade"), ("[]", "not a report"), ("{", "not a report")],
+)
+def test_other_files_are_refused(tmp_path, content, message):
+    (tmp_path / "report.json").write_text(content)
+    with pytest.raises(ValueError, match=message):
+        rk.Report.load(tmp_path)
