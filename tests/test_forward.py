@@ -156,6 +156,16 @@ def test_training_mode_normalises_and_updates_statistics_as_keras_does(build):
     assert_all_close(ours.get_weights(), theirs.get_weights(), tolerance=1e-5)
 
 
+def test_training_mode_in_bfloat16_is_close_to_float32():
+    ours, theirs = shaken(residual()), residual()
+    theirs.set_weights(ours.get_weights())
+    run = forward(ours, dtype="bfloat16", training=True)
+    output, *gradients = tf.function(lambda x: output_and_gradients(run, ours, x), autograph=False)(images())
+    assert all(np.isfinite(gradient).all() for gradient in gradients)
+    assert_all_close([output], [theirs(images(), training=True)], tolerance=0.03)
+    assert_all_close(ours.get_weights(), theirs.get_weights(), tolerance=0.003)
+
+
 def test_an_empty_batch_leaves_the_statistics_alone():
     model = shaken(residual())
     before = model.get_weights()
@@ -177,7 +187,7 @@ def test_statistics_are_updated_under_a_strategy():
 
 def test_dropout_acts_only_in_training():
     model = keras.Sequential([keras.Input(SHAPE), layers.Dropout(0.5, seed=0)])
-    run = tf.function(forward(model, training=True), autograph=False)
+    run = tf.function(forward(model, training=True))
     first, second = run(images()).numpy(), run(images()).numpy()
     assert 0.4 < np.mean(first == 0) < 0.6 and not np.array_equal(first, second)
     np.testing.assert_array_equal(forward(model)(images()), images())

@@ -30,7 +30,7 @@ def forward(model: keras.Model, *, dtype: str = "float32", training: bool = Fals
 def logits(model: keras.Model, *, dtype: str = "float32", training: bool = False) -> Function:
     """As `forward`, but beneath a final softmax, where gradients do not vanish."""
     run = _runner(model, dtype, training, beneath_softmax=True)
-    ending = lower(graph.calls(model))[-2:]
+    ending = [] if tf.inside_function() else lower(graph.calls(model))[-2:]
     if not any(isinstance(step.operation, Opaque | Unbounded) for step in ending):
         return run
     # A softmax inside a layer that we do not know shows only in a graph.

@@ -163,7 +163,7 @@ def _rescaling(layer: Any) -> list[Operation] | None:
     return None
 
 
-def _activation(function: Callable[[tf.Tensor], tf.Tensor]) -> list[Operation]:
+def _activation(function: Any) -> list[Operation]:
     if function is activations.linear:
         return []
     if function is activations.relu:
@@ -172,6 +172,8 @@ def _activation(function: Callable[[tf.Tensor], tf.Tensor]) -> list[Operation]:
         return [Softmax(function)]
     if function in _MONOTONE:
         return [Activation(function)]
+    if type(function) is layers.LeakyReLU and function.dtype_policy.name == "float32":
+        return [Activation(function.call)]
     # It may be a user's function, or a layer, that knows only float32.
     return [Unbounded(lambda x: function(tf.cast(x, tf.float32)))]
 
@@ -184,7 +186,7 @@ def _nonlinearity(layer: Any, rank: int) -> list[Operation] | None:
         slope = _read(layer.alpha)
         # TensorFlow multiplies by a scalar much faster than it broadcasts.
         return [PReLU(tf.reshape(slope, []) if slope.shape.num_elements() == 1 else slope)]
-    if kind is layers.ReLU and layer.threshold == 0:
+    if kind is layers.ReLU and 0 in (layer.threshold, layer.negative_slope):
         return [Activation(layer.call, exact=layer.negative_slope == 0)]
     if kind is layers.LeakyReLU or (kind is layers.ELU and 0 <= layer.alpha <= 10):
         return [Activation(layer.call)]
