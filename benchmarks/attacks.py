@@ -130,6 +130,8 @@ def main() -> None:
     test = rk.data.load(flags.dataset, data_dir=flags.data_dir, splits=("test",)).test
     images, labels = rk.data.as_pixels(test.images[: flags.examples]), test.labels[: flags.examples]
     balls = [ball(epsilon) for ball, epsilon in zip((Linf, L2, L1), flags.epsilons, strict=True)]
+    if flags.cpu_time:
+        torch.set_num_threads(1)  # Its idle threads spin, which would count against it.
     clock = time.process_time if flags.cpu_time else time.perf_counter
 
     def measured(run: Run) -> tuple[float, float]:

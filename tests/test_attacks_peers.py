@@ -18,6 +18,15 @@ from benchmarks.attacks import Peers  # noqa: E402
 from benchmarks.peers import from_torch, to_torch, torch_twin  # noqa: E402
 
 
+@pytest.fixture(scope="module", autouse=True)
+def one_torch_thread():
+    """On batches this small, more threads only spin, and starve tests that run alongside."""
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    yield
+    torch.set_num_threads(threads)
+
+
 @pytest.fixture(scope="module")
 def peers(shared_data):
     return Peers(keras.saving.load_model(shared_data / "trades_mnist.keras"))
