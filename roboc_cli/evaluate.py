@@ -80,7 +80,7 @@ def _main(values: flags.FlagValues) -> None:
 
     from roboc_cli.evaluation_job import Job
 
-    chosen = values.flag_values_dict() | {"epsilon": epsilons, "attacks": attacks}
+    chosen: dict[str, Any] = values.flag_values_dict() | {"epsilon": epsilons, "attacks": attacks}
     Job(**chosen, run_folder=run_folder).run()
 
 

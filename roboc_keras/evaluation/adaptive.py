@@ -41,13 +41,15 @@ def default(search: Search) -> None:
     if search.subject.random:
         return _through_noise(search)
     search.run(APGD(search.ball, steps=10))
-    in_reach, finding = search.open, True
+    in_reach, finding, fall = search.open, True, 0.0
     for effort in ROUNDS:
         pool = _topped_up(search, in_reach, effort.share if finding else 0)
         before, standing = search.margins[pool], search.standing.mean()
         _round(search, pool, effort)
         in_reach = _in_reach(search, pool, before)
-        finding = standing - search.standing.mean() > WORTHWHILE + 1e-9
+        # Among few examples, one round without a break proves little if the one before found many.
+        fall = max(standing - search.standing.mean(), fall / 20)
+        finding = fall > WORTHWHILE + 1e-9
         if not search.open.size or not search.ball.epsilon:
             return
     pool = in_reach if finding else np.intersect1d(in_reach, _unmoved(search))
@@ -59,9 +61,15 @@ def default(search: Search) -> None:
 
 def _round(search: Search, pool: np.ndarray, effort: Effort) -> None:
     ball = search.ball
-    attacks = [APGD(ball, effort.steps), APGD(ball, effort.target_steps, "margin", effort.targets)]
-    if ball.name != "linf":  # FAB leaves the ball and comes back, which often pays in L1 and L2.
-        attacks.append(FAB(ball, effort.steps, targets=min(effort.targets, 3)))
+    attacks: list[Attack] = [
+        APGD(ball, effort.steps),
+        APGD(ball, effort.target_steps, "margin", effort.targets),
+    ]
+    # FAB leaves the ball and comes back. That often pays in L1 and L2, and in Linf is worth one try.
+    if ball.name != "linf":
+        attacks.append(FAB(ball, effort.steps, effort.targets))
+    elif effort is ROUNDS[1]:
+        attacks.append(FAB(ball, steps=20, targets=3))
     for attack in (*attacks, Square(ball, effort.queries)):
         search.run(attack, search.still_standing(pool))
     _refine(search, pool, effort)

@@ -147,6 +147,6 @@ def _by_class(
     def shares(hits: np.ndarray) -> list[Any]:
         return (np.bincount(labels, hits)[present] / counts[present]).tolist()
 
-    floors = [None] * len(present) if certified is None else shares(certified)
+    floors: list[Any] = [None] * len(present) if certified is None else shares(certified)
     figures = zip(present, shares(clean), shares(robust), floors, strict=True)
     return tuple(ClassFigures(names[label], int(counts[label]), *rest) for label, *rest in figures)

@@ -1,12 +1,13 @@
 """Signs that a figure does not mean what it seems to, each put in plain words."""
 
 import math
+from collections import Counter
 from collections.abc import Iterator
 
 import numpy as np
 import tensorflow as tf
 
-from roboc_keras.attacks import losses
+from roboc_keras.attacks import APGD, FAB, PGD, CleverhansFGM, CleverhansPGD, Square, losses
 from roboc_keras.attacks.victim import LogitsOf, Rows
 from roboc_keras.data import as_pixels
 from roboc_keras.evaluation.search import Search
@@ -24,7 +25,7 @@ def warnings(search: Search, classes: int) -> tuple[str, ...]:
         *_poor_accuracy(search, classes),
         *_randomness(search),
         *_zero_gradients(search),
-        *_gradient_free_breaks(search),
+        *_late_breaks(search),
         *_saturation(search),
         *_substitution(search, classes),
     )
@@ -106,19 +107,25 @@ def _has_no_gradient(logits_of: LogitsOf, rows: Rows) -> Rows:
     return {"blind": ~tf.reduce_any(tf.abs(flat(gradient)) > 0, axis=1)}
 
 
-def _gradient_free_breaks(search: Search) -> Iterator[str]:
-    broken, searched = 0, False
+def _late_breaks(search: Search) -> Iterator[str]:
+    """With honest gradients, climbing them inside the ball leaves little for any other search to find."""
+    broken: Counter[tuple[str, str, float]] = Counter()
+    climbed = False
     for attack, stage in search.runs:
-        if not stage.uses_gradients and searched:
-            broken += stage.broken
-        # To beat a single step shows nothing.
-        searched |= stage.uses_gradients and getattr(attack, "steps", 1) >= 10
-    if broken >= max(3, 0.01 * len(search.labels)):
-        yield (
-            f"The gradients are masked: square, which uses none, broke {broken} examples "
-            f"({100 * broken / len(search.labels):.1f} points) that had withstood gradient attacks. Figures "
-            "from gradient attacks alone flatter this classifier, and a longer search may find more."
-        )
+        if climbed and isinstance(attack, Square):
+            broken[stage.name, "uses none", 0.01] += stage.broken
+        elif climbed and isinstance(attack, FAB):
+            broken[stage.name, "follows them from outside the ball", 0.05] += stage.broken
+        # To beat a step or two shows nothing.
+        climbed |= isinstance(attack, PGD | APGD | CleverhansPGD) and attack.steps >= 10
+    for (name, manner, suspicious), count in broken.items():
+        if count >= max(3, suspicious * len(search.labels)):
+            yield (
+                f"The gradients are masked: {name}, which {manner}, broke {count} examples "
+                f"({100 * count / len(search.labels):.1f} points) that had withstood gradient ascent. Figures "
+                "from PGD and its kin flatter this classifier, and a longer search may find more."
+                + (" The certified figure holds regardless." if search.certified.any() else "")
+            )
 
 
 def _saturation(search: Search) -> Iterator[str]:
@@ -142,7 +149,7 @@ def _saturation(search: Search) -> Iterator[str]:
 
 
 def _saturates(attack: object) -> bool:
-    return getattr(attack, "loss", None) == "plain_ce" or type(attack).__name__.startswith("Cleverhans")
+    return getattr(attack, "loss", None) == "plain_ce" or isinstance(attack, CleverhansFGM | CleverhansPGD)
 
 
 def _substitution(search: Search, classes: int) -> Iterator[str]:

@@ -5,6 +5,7 @@ import json
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
+from zipfile import BadZipFile
 
 import numpy as np
 
@@ -126,8 +127,8 @@ class Report:
             content["warnings"] = tuple(content["warnings"])
             with np.load(path.with_name("adversarial.npz")) as arrays:
                 return cls(**content, adversarial=arrays["images"], labels=arrays["labels"])
-        except (json.JSONDecodeError, AttributeError, KeyError, TypeError) as error:
-            raise ValueError(f"{path} is not a report of roboc_keras ({error!r}).") from error
+        except (json.JSONDecodeError, AttributeError, KeyError, TypeError, EOFError, BadZipFile) as error:
+            raise ValueError(f"{folder} is damaged, or not a report of roboc_keras ({error!r}).") from error
 
 
 _ROWS = {"attacks": Stage, "classes": ClassFigures, "columns": Column, "curve": Point}
