@@ -53,6 +53,9 @@ def _define_flags() -> flags.FlagValues:
     number("learning_rate", "The peak learning rate.")
     count("epochs", "Passes over the training images. The schedules stretch to fit.")
     count("batch_size", "Images in a step, over all devices together.")
+    flags.DEFINE_bool(
+        "augment", None, "Shift and mirror images at random; or --noaugment.", flag_values=values
+    )
     count("seed", "Seeds all that is random; 0 by default.", least=0)
     one_of("strategy", "auto single mirrored multi_worker", "auto uses every GPU of this machine.")
     one_of("precision", "float32 bfloat16 float16", "Of training; by default the fastest.")

@@ -32,9 +32,7 @@ class Display(Observer):
         )
         if progress.step:
             epoch = min(len(progress.history) + 1, settings.epochs)
-            print(
-                f"Resuming in epoch {epoch} of {settings.epochs}, at step {progress.step:,} of {run.total_steps:,}."
-            )
+            print(f"Resuming in epoch {epoch} of {settings.epochs}, after step {progress.step:,}.")
 
     def stepped(self, run: Run) -> None:
         step, now = run.progress.step, time.monotonic()
@@ -81,9 +79,7 @@ class Display(Observer):
                 "This model was trained on clean images alone. It is not robust, whatever a weak attack shows."
             )
         else:
-            print(
-                "That robust figure is from a quick attack. The full evaluation will give a lower, truer one."
-            )
+            print("That robust figure is from a quick attack. The full evaluation gives a lower, truer one.")
         print(f"Model: {folder / 'model.keras'}\nFor TF Serving: {folder / 'saved_model' / '1'}")
         script = Path(sys.argv[0])
         command = f"python {script.with_name('evaluate.py')}" if script.suffix == ".py" else "roboc-evaluate"

@@ -1,17 +1,51 @@
-"""Train image classifiers that withstand adversarial inputs, and find out whether they really do."""
+"""Train image classifiers that withstand adversarial inputs, and find out whether they really do.
 
-import importlib
+A *classifier* is any Keras model from float images in [0, 1] to logits.
+"""
 
-_HOME = dict(
-    OrthogonalDense="layers", CompactnessLoss="losses", Linf="balls", L2="balls", L1="balls",
-    encoder="heads", with_orthogonal_head="heads", class_names="heads", evaluate="evaluation",
-    Report="evaluation", export="serving", AdversarialTrainer="training",
+from roboc_keras import (
+    attacks,
+    balls,
+    bounds,
+    centers,
+    data,
+    layers,
+    models,
+    objectives,
+    recipes,
+    runs,
+    training,
 )
+from roboc_keras.balls import L1, L2, Linf
+from roboc_keras.evaluation import Report, evaluate
+from roboc_keras.heads import class_names, encoder, with_orthogonal_head
+from roboc_keras.layers import OrthogonalDense
+from roboc_keras.losses import CompactnessLoss
+from roboc_keras.serving import export
+from roboc_keras.training import AdversarialTrainer
 
-
-def __getattr__(name):
-    if name in _HOME:
-        return getattr(importlib.import_module(f"roboc_keras.{_HOME[name]}"), name)
-    if name.startswith("_"):
-        raise AttributeError(name)
-    return importlib.import_module(f"roboc_keras.{name}")
+__all__ = [
+    "L1",
+    "L2",
+    "AdversarialTrainer",
+    "CompactnessLoss",
+    "Linf",
+    "OrthogonalDense",
+    "Report",
+    "attacks",
+    "balls",
+    "bounds",
+    "centers",
+    "class_names",
+    "data",
+    "encoder",
+    "evaluate",
+    "export",
+    "layers",
+    "models",
+    "objectives",
+    "recipes",
+    "runs",
+    "training",
+    "with_orthogonal_head",
+]

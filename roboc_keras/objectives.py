@@ -123,8 +123,8 @@ class Compactness(Objective):
     """α‖f(x) − w_y‖²/P + (1 − α) max ‖f(x′) − w_y‖²/P (Xu, Li and Yang, 2021, Eq. 3.10).
 
     Needs a head of fixed centres, such as `OrthogonalDense`. α = 1 is clean training and runs no attack.
-    The bound term is (s²/P) · `BOUND_SCALE` · logsumexp(`BOUND_SHARPNESS` · u/s²), for margin bounds u. Logits
-    grow with s² and distances with s²/P, so the terms keep their balance whatever the head's size.
+    The bound term is (s²/P) · `BOUND_SCALE` · logsumexp(`BOUND_SHARPNESS` · u/s²), for margin bounds u.
+    Logits grow with s² and distances with s²/P, so the terms keep their balance whatever the head's size.
     """
 
     BOUND_SCALE = 0.256

@@ -8,6 +8,7 @@ import roboc_keras as rk
 from roboc_keras.heads import class_names, encoder, head
 from roboc_keras.layers import NamedDense, OrthogonalDense
 from tests.head_support import random
+from tests.training_support import mirrored
 
 IMAGES, LABELS = random(8, 4, 4, 1), np.arange(8) % 3
 
@@ -121,7 +122,7 @@ def test_replicas_that_interleave_keep_their_own_features():
         tf.distribute.get_replica_context().merge_call(lambda strategy: None)
         return logits
 
-    strategy = tf.distribute.MirroredStrategy(["CPU:0", "CPU:1"])
+    strategy = mirrored(2)
     with strategy.scope():
         classifier = Subclassed(finish=meet)
         classifier.build(IMAGES.shape)
@@ -133,15 +134,13 @@ def test_replicas_that_interleave_keep_their_own_features():
     np.testing.assert_allclose(np.concatenate(features), classifier.body(IMAGES), atol=1e-6)
 
 
-@pytest.mark.parametrize("devices", [["CPU:0"], ["CPU:0", "CPU:1"]])
-def test_the_trainer_trains_a_subclassed_model(devices):
+@pytest.mark.parametrize("replicas", [1, 2])
+def test_the_trainer_trains_a_subclassed_model(replicas):
     keras.utils.set_random_seed(0)
     images = np.repeat(np.eye(4, dtype="float32")[LABELS], 4, axis=1).reshape(IMAGES.shape)
     attack = rk.attacks.PGD(rk.Linf(0.1), steps=2)
-    with (tf.distribute.MirroredStrategy(devices) if devices[1:] else tf.distribute.get_strategy()).scope():
+    with (mirrored(2) if replicas > 1 else tf.distribute.get_strategy()).scope():
         classifier = Subclassed()
-        if devices[1:]:
-            classifier(images)  # Its variables must be made inside the scope.
         trainer = rk.AdversarialTrainer(classifier, rk.objectives.Compactness(alpha=0.3), attack)
         trainer.compile(optimizer=keras.optimizers.Adam(0.05))
     history = trainer.fit(np.tile(images, (40, 1, 1, 1)), np.tile(LABELS, 40), epochs=3, verbose=0).history

@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 from roboc_keras.recipes.methods import METHODS
@@ -43,14 +44,14 @@ class Settings:
     weight_decay: float
     epochs: int
     batch_size: int = 128
-    augment: bool
+    augment: bool = False
 
 
 # The paper has one column of settings for MNIST and Fashion-MNIST and one for CIFAR. Any images other
 # than 28×28 grey ones get the second.
 _COLUMNS: dict[str, dict[str, Any]] = {
-    "mnist": {"alpha": 0.3, "augment": False},
-    "cifar": {"alpha": 0.15, "augment": True, "model": "resnet32"},
+    "mnist": {"alpha": 0.3},
+    "cifar": {"alpha": 0.15, "model": "resnet32"},
 }
 _EPSILON = {"mnist": {"linf": 0.3, "l2": 2.0, "l1": 10.0}, "cifar": {"linf": 8 / 255, "l2": 0.5, "l1": 12.0}}
 _PAPER = {"optimizer": "sgd", "learning_rate": 0.1}
@@ -62,7 +63,7 @@ _RECIPES: dict[str, dict[str, dict[str, Any]]] = {
         | {"weight_decay": 2e-4, "steps": 40},
         "cifar": _PAPER
         | {"epochs": 180, "rate_drops": (100 / 180, 150 / 180, 175 / 180)}
-        | {"weight_decay": 5e-4, "steps": 10},
+        | {"weight_decay": 5e-4, "steps": 10, "augment": True},
     },
     "fast": {
         "mnist": _FAST | {"model": "strided_cnn", "epochs": 40, "learning_rate": 2e-3, "ramp": 0.3},
@@ -92,6 +93,8 @@ def resolve(
         suits = chosen.get("model", values["model"]) in ("strided_cnn", "small_cnn") or own_model_suits_bounds
         by_default = suits and chosen["norm"] == "linf" and chosen["method"] == "orthogonal"
         values |= _BOUNDED if chosen.get("bound_weight", by_default) else _UNBOUNDED
+        # Shifts and flips can change the class of other images: a digit, an arrow, a left or right hand.
+        values["augment"] = Path(chosen["dataset"]).name.lower().startswith("cifar")
     values |= method.defaults | chosen
 
     reach = attack_step(values["steps"])

@@ -32,7 +32,7 @@ class Cluster:
         return flag if self.is_alone else bool(self._gather(b"!" if flag else b""))
 
     def _gather(self, message: bytes) -> bytes:
-        """The first message that is not empty. Collectives move numbers, so it travels as length and words."""
+        """The first message that is not empty. Collectives move numbers, so it goes as length and words."""
         padded = message.ljust(-(-len(message) // 8) * 8)
         words = np.concatenate([[len(message)], np.frombuffer(padded, np.int64)])
         parts = iter([words])

@@ -50,7 +50,7 @@ def score(row: Row) -> tuple[bool, float]:
 
 
 def evasion(history: list[Row]) -> str | None:
-    """How the last epoch shows the model evading its training attack instead of becoming robust, if it does."""
+    """How the last epoch shows the model evading its training attack, if it does."""
     last = history[-1]
     if (
         len(history) > 1
@@ -73,6 +73,6 @@ def _require_alive(logits: np.ndarray, labels: np.ndarray, step: int) -> None:
     hopeless = step >= _STEPS_TO_LEAVE_CHANCE or (logits == logits[0]).all()
     if hopeless and len(predicted) == 1 and len(labels) >= 20 and np.mean(labels == predicted[0]) < 0.8:
         raise TrainingFailed(
-            f"Training collapsed: after step {step} the model gives every validation image class {predicted[0]}. "
+            f"Training collapsed to one class: after step {step} every image is given class {predicted[0]}. "
             "Lower --epsilon or --learning_rate, or raise --alpha."
         )

@@ -14,9 +14,12 @@ def total(values: Any) -> Any:
     return tf.distribute.get_replica_context().all_reduce("SUM", values) if count() > 1 else values
 
 
-def joined(values: Any) -> Any:
+def joined(values: list[tf.Tensor]) -> list[tf.Tensor]:
     """Each tensor in `values` for the whole batch, from the parts that the replicas hold."""
-    return tf.distribute.get_replica_context().all_gather(values, axis=0) if count() > 1 else values
+    if count() == 1:
+        return values
+    # A tensor that is an input of the step has no device, and TensorFlow gathers to a tensor's device.
+    return tf.distribute.get_replica_context().all_gather([tf.identity(value) for value in values], axis=0)
 
 
 def seed(base: int, step: tf.Tensor) -> tf.Tensor:

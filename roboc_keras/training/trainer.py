@@ -4,7 +4,6 @@ from dataclasses import replace
 from typing import Any
 
 import keras
-import numpy as np
 import tensorflow as tf
 
 from roboc_keras import inputs
@@ -95,7 +94,10 @@ class AdversarialTrainer(keras.Model):
         """As in Keras. Arrays are checked first, and are read a batch at a time."""
         if y is None:
             return super().fit(x, y, batch_size, *args, **kwargs)
-        arrays = [*inputs.checked(x, y, self.classifier), kwargs.pop("sample_weight", None)]
+        images, labels = inputs.checked(x, y)
+        with self.distribute_strategy.scope():
+            self._build_classifier(images.shape)
+        arrays = [*inputs.checked(images, labels, self.classifier), kwargs.pop("sample_weight", None)]
         if (share := kwargs.pop("validation_split", 0.0)) and kwargs.get("validation_data") is None:
             cut = int(len(arrays[0]) * (1 - share))
             if not 0 < cut < len(arrays[0]):
@@ -113,7 +115,7 @@ class AdversarialTrainer(keras.Model):
 
     def remember(self, shape: tuple[int, ...]) -> None:
         """Make room for the warm starts of a training set of this shape, where they apply."""
-        if self.store is not None and self.store.variable.shape == shape:
+        if self.store is not None and self.store.shape == tuple(shape):
             return
         wanted = self.warm_start and self.objective.needs_attack and isinstance(self.attack.ball, Linf)
         had_store = self.store is not None
@@ -175,10 +177,7 @@ class AdversarialTrainer(keras.Model):
     def _unpack(self, data: Any) -> tuple[tf.Tensor, tf.Tensor, tf.Tensor, tf.Tensor | None]:
         images, labels, weights = keras.utils.unpack_x_y_sample_weight(data)
         images, indices = _split_indices(images)
-        if not self.classifier.built:
-            with tf.init_scope():
-                self.classifier(tf.zeros((1, *images.shape[1:])))
-        self.objective.check(self.classifier)
+        self._build_classifier(images.shape)
         images, labels = tf.cast(images, tf.float32), _class_indices(labels)
         tf.debugging.Assert(
             tf.reduce_all((images >= 0) & (images <= 1)),
@@ -188,6 +187,12 @@ class AdversarialTrainer(keras.Model):
             tf.ones(tf.shape(labels)) if weights is None else tf.reshape(tf.cast(weights, tf.float32), [-1])
         )
         return images, labels, weights, indices
+
+    def _build_classifier(self, shape: tuple[int, ...]) -> None:
+        if not self.classifier.built:
+            with tf.init_scope():
+                self.classifier(keras.KerasTensor((None, *shape[1:])))
+        self.objective.check(self.classifier)
 
     def _reseed_layers(self, seed: tf.Tensor) -> None:
         """Keras gives every replica the same dropout masks, and leaves their state out of weight files."""
@@ -281,10 +286,12 @@ class AdversarialTrainer(keras.Model):
         return {name: results[name] for name in logs}
 
     def _maybe_symbolic_build(self, iterator: Any = None, data_batch: Any = None) -> None:
-        """Build from one replica's batch: Keras averages over all, which fails if they differ in size."""
+        """Build from the batches' shapes. Keras averages real ones, which fails if their sizes differ."""
         if iterator is not None and self._distribute_strategy is not None:
-            _, _, batches = next(iter(iterator))
-            data_batch = self.distribute_strategy.experimental_local_results(next(batches))[0]
+            data_batch = tf.nest.map_structure(
+                lambda spec: tf.nest.flatten(spec, expand_composites=True)[0],
+                iterator.data_adapter.get_tf_dataset().element_spec,
+            )
         super()._maybe_symbolic_build(data_batch=data_batch)
 
 

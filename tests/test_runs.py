@@ -1,0 +1,219 @@
+import csv
+import errno
+import json
+import shutil
+import signal
+from pathlib import Path
+
+import filelock
+import keras
+import numpy as np
+import pytest
+import tensorflow as tf
+
+import roboc_keras as rk
+from roboc_keras.runs import Observer, Run, read_config, validation
+from roboc_keras.runs.splits import TrainingSet
+from tests.runs_support import tiny_job, weights_in
+
+STORED = Path(__file__).parent / "stored"
+
+
+class Interrupter(Observer):
+    def __init__(self, step=None):
+        self.step, self.steps, self.warnings = step, [], []
+
+    def stepped(self, run):
+        self.steps.append(run.progress.step)
+        if run.progress.step == self.step:
+            signal.raise_signal(signal.SIGINT)
+
+    def warned(self, message):
+        self.warnings.append(message)
+
+
+def history_in(folder):
+    with (folder / "history.csv").open() as file:
+        return [{k: float(v) for k, v in row.items() if v and k != "seconds"} for row in csv.DictReader(file)]
+
+
+@pytest.fixture(scope="module")
+def job(tmp_path_factory):
+    return tiny_job(tmp_path_factory.mktemp("job"))
+
+
+@pytest.fixture(scope="module")
+def unbroken(job, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("unbroken")
+    Run(job, folder).train()
+    return folder
+
+
+@pytest.fixture(scope="module")
+def stopped_original(job, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("stopped")
+    with pytest.raises(KeyboardInterrupt):
+        Run(job, folder).train(observer=Interrupter(step=6))
+    return folder
+
+
+@pytest.fixture
+def stopped(stopped_original, tmp_path):
+    """A run that Ctrl-C stopped in the middle of its second epoch."""
+    return shutil.copytree(stopped_original, tmp_path / "run")
+
+
+@pytest.fixture
+def scripted(monkeypatch):
+    """Replace validation's findings by `(pgd, robust)` pairs, one an epoch."""
+
+    def script(*epochs):
+        def measure(classifier, split, ball, step, bounded):
+            pgd, robust = epochs[step // 4 - 1]
+            figures = {"clean": 0.9, "pgd": pgd, "robust": robust, "certified": None}
+            return {f"val_{name}_accuracy": value for name, value in figures.items()}
+
+        monkeypatch.setattr(validation, "measure", measure)
+
+    return script
+
+
+def test_a_finished_run_holds_all_that_was_promised(unbroken):
+    config, history = read_config(unbroken), history_in(unbroken)
+    assert (config["format_version"], config["finished"], config["settings"]["epsilon"]) == (1, True, 0.1)
+    assert [row["epoch"] for row in history] == [1, 2, 3]
+    assert history[-1]["val_clean_accuracy"] > 0.9
+    assert history[-1]["val_certified_accuracy"] <= history[-1]["val_robust_accuracy"]
+    assert len(list((unbroken / "tensorboard").glob("events.*"))) >= 1
+    images = np.random.default_rng(0).random((5, 6, 6, 3), np.float32)
+    served = tf.saved_model.load(str(unbroken / "saved_model" / "1")).signatures["serving_default"]
+    saved = keras.saving.load_model(unbroken / "model.keras")
+    np.testing.assert_allclose(served(images=images)["logits"], saved(images), atol=1e-4)
+
+
+@pytest.mark.parametrize(("truncated", "first_step"), [(False, 7), (True, 5)])
+def test_a_resumed_run_ends_like_an_unbroken_one(job, unbroken, stopped, truncated, first_step):
+    if truncated:
+        newest = max((stopped / "checkpoints").iterdir())
+        newest.write_bytes(newest.read_bytes()[:2000])
+    observer = Interrupter()
+    Run(job, stopped).train(observer=observer, overwrite=True)
+    assert observer.steps == list(range(first_step, 13))
+    np.testing.assert_array_equal(weights_in(stopped), weights_in(unbroken))
+    assert history_in(stopped) == [pytest.approx(row, rel=1e-5) for row in history_in(unbroken)]
+
+
+def test_a_full_disk_leaves_the_checkpoints_and_the_best_model(job, stopped, monkeypatch):
+    def fill_up(path, **arrays):
+        Path(path).write_bytes(b"PK")
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    before = {
+        path: path.read_bytes() for path in stopped.rglob("*") if path.is_file() and path.name != ".lock"
+    }
+    monkeypatch.setattr(np, "savez", fill_up)
+    with pytest.raises(OSError, match="No space"):
+        Run(job, stopped).train()
+    assert {path: path.read_bytes() for path in before} == before
+    assert not list(stopped.rglob("*partial*"))
+
+
+def test_a_worse_epoch_after_a_resume_leaves_the_best_model(job, tmp_path, scripted):
+    scripted((0.8, 0.8), (0.7, 0.7), (0.75, 0.75))
+    with pytest.raises(KeyboardInterrupt):
+        Run(job, tmp_path).train(observer=Interrupter(step=5))
+    best = weights_in(tmp_path)
+    Run(job, tmp_path).train()
+    np.testing.assert_array_equal(weights_in(tmp_path), best)
+    assert read_config(tmp_path)["best"]["epoch"] == 1
+
+
+def test_the_attack_grows_when_the_model_evades_it(job, tmp_path, scripted):
+    scripted((0.8, 0.6), (0.3, 0.3), (0.3, 0.3))
+    observer = Interrupter()
+    Run(job | {"bound_weight": 0.0}, tmp_path).train(observer=observer)
+    assert [row["attack_steps"] for row in history_in(tmp_path)] == [2, 4, 8]
+    assert "masked" in observer.warnings[0]
+    assert "fell by 30 points" in observer.warnings[1]
+
+
+def test_other_runs_are_never_replaced_unasked(job, unbroken, stopped, tmp_path):
+    with pytest.raises(ValueError, match=r"finished run.*--overwrite"):
+        Run(job, unbroken).train()
+    with pytest.raises(ValueError, match=r"alpha was 0.15 and is now 0.5"):
+        Run(job | {"alpha": 0.5}, stopped).train()
+    with filelock.FileLock(stopped / ".lock"), pytest.raises(ValueError, match="Another process"):
+        Run(job | {"alpha": 0.5}, stopped).train(overwrite=True)
+    with pytest.raises(ValueError, match="its own start"):
+        Run(job | {"model": str(stopped / "model.keras")}, stopped)
+    (tmp_path / "model.keras").write_text("a user's file")
+    with pytest.raises(ValueError, match="would replace"):
+        Run(job, tmp_path).train()
+    for checkpoint in (stopped / "checkpoints").iterdir():
+        checkpoint.write_bytes(b"")
+    with pytest.raises(ValueError, match="damaged"):
+        Run(job, stopped).train()
+    assert len(history_in(stopped)) == 1
+
+
+def test_overwrite_replaces_the_run_and_nothing_else(job, stopped, scripted):
+    scripted((0.5, 0.5))
+    (stopped / "notes.txt").write_text("mine")
+    Run(job | {"epochs": 1}, stopped).train(overwrite=True)
+    assert (stopped / "notes.txt").read_text() == "mine"
+    assert max((stopped / "checkpoints").iterdir()).name == "step-000000004.npz"
+
+
+def test_changed_images_are_not_resumed_on(job, stopped):
+    config = read_config(stopped) | {"data_fingerprint": "other"}
+    (stopped / "config.json").write_text(json.dumps(config))
+    with pytest.raises(ValueError, match="images have changed"):
+        Run(job, stopped).train()
+
+
+def test_nan_stops_the_run(job, tmp_path):
+    with pytest.raises(validation.TrainingFailed, match="NaN"):
+        Run(job | {"learning_rate": 1e30}, tmp_path).train()
+    assert not read_config(tmp_path)["finished"]
+
+
+def test_a_collapse_to_one_class_stops_the_run(job):
+    run = Run(job)
+    classifier = run.trainer.classifier
+    classifier.set_weights([np.zeros_like(w) for w in classifier.get_weights()])
+    with pytest.raises(validation.TrainingFailed, match="collapsed to one class"):
+        validation.measure(classifier, run.images.validation, rk.Linf(0.1), step=4, bounded=True)
+    assert run.folder.path == Path(
+        "runs/data_fast_linf0.1_alpha0.15_augment1_batch_size64_epochs3_learning_rate0.01_start"
+    )
+
+
+def test_validation_is_held_out_and_each_image_comes_once_an_epoch():
+    images = np.linspace(0, 1, 500, dtype=np.float32).reshape(500, 1, 1, 1)
+    dataset = rk.data.Dataset("sorted", rk.data.Split(images, np.arange(500) // 250), None, None, 2)
+    training = TrainingSet(dataset, examples=None)
+    epochs = [np.concatenate([x for (x, _), _ in training.batches(64, 0, epoch)]).ravel() for epoch in (0, 1)]
+    assert sorted([*epochs[0], *training.validation.images.ravel()]) == list(images.ravel())
+    assert list(epochs[0]) != list(epochs[1])
+    assert set(training.validation.labels) == set(TrainingSet(dataset, examples=20).labels) == {0, 1}
+
+
+def test_a_run_stored_in_format_1_resumes(tmp_path, monkeypatch):
+    monkeypatch.chdir(shutil.copytree(STORED / "run_v1", tmp_path / "stored"))
+    before, observer = history_in(Path("run")), Interrupter()
+    Run(read_config("run")["choices"], "run").train(observer=observer)
+    assert observer.steps == list(range(7, 13))
+    assert history_in(Path("run"))[:1] == before
+    assert history_in(Path("run"))[-1]["val_clean_accuracy"] > 0.9
+
+
+def test_a_model_stored_in_format_1_gives_its_stored_logits():
+    model = keras.saving.load_model(STORED / "run_v1" / "run" / "model.keras")
+    with np.load(STORED / "run_v1" / "expected.npz") as expected:
+        np.testing.assert_allclose(model(expected["images"]), expected["logits"], atol=1e-5)
+
+
+def test_a_newer_format_asks_for_an_upgrade(stopped):
+    (stopped / "config.json").write_text(json.dumps(read_config(stopped) | {"format_version": 99}))
+    with pytest.raises(ValueError, match="Upgrade"):
+        read_config(stopped)
