@@ -9,7 +9,7 @@ import keras
 import numpy as np
 
 from roboc_keras.attacks import Attack
-from roboc_keras.attacks.victim import BATCH_SIZE, require_count
+from roboc_keras.attacks.victim import require_count
 from roboc_keras.balls import Ball
 from roboc_keras.data import as_pixels
 from roboc_keras.evaluation import adaptive, autoattack, checks, lists, loading, paper
@@ -31,7 +31,7 @@ def evaluate(
     *,
     attacks: str | Attack | Sequence[str | Attack] = "default",
     seed: int = 0,
-    batch_size: int = BATCH_SIZE,
+    batch_size: int = 64,
     attack_certified: bool = False,
     class_names: Sequence[str] | None = None,
     progress: bool = False,

@@ -17,6 +17,8 @@ from roboc_keras.per_example import flat
 _PROBED = 128
 _SATURATING_GAP = 17
 """From this logit gap on, float32 rounds the probability of the top class to 1."""
+_VANISHING_GAP = 70
+"""Near this one, the other probabilities underflow, and cross-entropy has no gradient left."""
 
 
 def warnings(search: Search, classes: int) -> tuple[str, ...]:
@@ -122,8 +124,8 @@ def _late_breaks(search: Search) -> Iterator[str]:
         if count >= max(3, suspicious * len(search.labels)):
             yield (
                 f"The gradients are masked: {name}, which {manner}, broke {count} examples "
-                f"({100 * count / len(search.labels):.1f} points) that had withstood gradient ascent. Figures "
-                "from PGD and its kin flatter this classifier, and a longer search may find more."
+                f"({100 * count / len(search.labels):.1f} points) that had withstood gradient ascent. "
+                "Figures from PGD and its kin flatter this classifier, and a longer search may find more."
                 + (" The certified figure holds regardless." if search.certified.any() else "")
             )
 
@@ -134,7 +136,7 @@ def _saturation(search: Search) -> Iterator[str]:
         return
     # Saturation matters where the classifier is far less robust than cross-entropy would make it look.
     fallen = correct & ~search.standing
-    if fallen.sum() > 0.5 * correct.sum():
+    if gap >= _VANISHING_GAP and fallen.sum() > 0.5 * correct.sum():
         stage = max((stage for _, stage in search.runs), key=lambda stage: stage.broken, default=None)
         yield (
             f"The logits are saturated (the median gap is {gap:.0f}), which masks the gradient of the usual "

@@ -99,3 +99,9 @@ def test_what_is_no_model_is_named(tmp_path, name, message):
     (tmp_path / name).write_bytes(b"\xff not a model")
     with pytest.raises(ValueError, match=message):
         loading.load_classifier(tmp_path / name if name.startswith("a.") else tmp_path)
+
+
+def test_a_saved_model_that_blocks_gradients_is_still_attacked(tmp_path):
+    save(tmp_path, lambda images: tf.reshape(tf.cast(images > 0.5, tf.float32), (-1, 30)) @ KERNEL)
+    report = rk.evaluate(loading.load_classifier(tmp_path), IMAGES, LABELS, BALL, attacks="pgd2,square50")
+    assert report.attacks[1].broken > 0 and "found none" in " ".join(report.warnings)

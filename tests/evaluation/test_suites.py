@@ -1,5 +1,6 @@
 import dataclasses
 
+import keras
 import numpy as np
 import pytest
 
@@ -224,3 +225,15 @@ def test_attacks_hold_one_chunk_however_many_examples_there_are(unbounded):
 def test_bad_arguments_are_named(unbounded, changes, message):
     with pytest.raises(ValueError, match=message):
         rk.evaluate(unbounded, **({"images": IMAGES, "labels": LABELS, "ball": BALL} | changes))
+
+
+@pytest.mark.parametrize(("classes", "dtype"), [(2, "mixed_float16"), (1000, "float32")])
+def test_default_takes_any_class_count_and_precision(classes, dtype, monkeypatch):
+    monkeypatch.setattr(adaptive, "ROUNDS", (adaptive.ROUNDS[0],) * 2)
+    monkeypatch.setattr(adaptive, "standard", lambda ball: [])
+    dense = keras.layers.Dense(classes, kernel_initializer=keras.initializers.HeNormal(0), dtype=dtype)
+    classifier = keras.Sequential([keras.Input((6, 5, 1)), keras.layers.Flatten(), dense])
+    labels = np.argmax(classifier(IMAGES), axis=1)
+    report = rk.evaluate(classifier, IMAGES, labels, rk.Linf(0.05))
+    assert report.robust_accuracy == np.mean(np.argmax(classifier(report.adversarial), axis=1) == labels) < 1
+    assert sum(row.examples for row in report.classes) == 60
