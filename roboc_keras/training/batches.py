@@ -29,6 +29,8 @@ def indexed_batches(
         return (pixels, indices), *(tf.gather(column, indices) for column in columns)
 
     options = tf.data.Options()
+    # There is nothing to tune, and closing an iterator can wait out the tuner's ever longer sleep.
+    options.autotune.enabled = False
     # Every worker draws the same batches and keeps its own part of each.
     options.experimental_distribute.auto_shard_policy = tf.data.experimental.AutoShardPolicy.DATA
     return order.batch(batch_size).map(fetch).prefetch(2).with_options(options)
