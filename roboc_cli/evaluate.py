@@ -6,7 +6,7 @@ from typing import Any
 
 from absl import flags
 
-from roboc_cli.startup import fraction, load_tensorflow, run_script
+from roboc_cli.startup import fraction, load_tensorflow, output_folder, run_script
 
 USAGE = """Find out how robust a classifier is: certificates prove a floor, and attacks give a ceiling.
 
@@ -20,19 +20,8 @@ PRETRAINED = "pretrained:"
 # The library holds these too, but importing it would load TensorFlow. A test keeps the two equal.
 SUITES = ("default", "autoattack", "paper")
 ATTACKS = (
-    *(
-        "fgsm",
-        "pgd",
-        "slide",
-        "dense-pgd",
-        "deepfool",
-        "carlini-wagner",
-        "apgd-ce",
-        "apgd-dlr",
-        "apgd-t",
-        "fab-t",
-    ),
-    *("square", "cleverhans-fgm", "cleverhans-pgd"),
+    *("fgsm", "pgd", "slide", "dense-pgd", "deepfool", "carlini-wagner"),
+    *("apgd-ce", "apgd-dlr", "apgd-t", "fab-t", "square", "cleverhans-fgm", "cleverhans-pgd"),
 )
 
 
@@ -112,8 +101,7 @@ def _check_paths(values: flags.FlagValues) -> Path | None:
     is_path = dataset.suffix == ".npz" or dataset.is_absolute() or (values.dataset or "").startswith(".")
     if is_path and not dataset.exists():
         raise ValueError(f"--dataset: there is nothing at {dataset}.")
-    if values.output_dir and Path(values.output_dir).expanduser().is_file():
-        raise ValueError(f"--output_dir must be a folder, but {values.output_dir} is a file.")
+    output_folder(values.output_dir)
     return run_folder
 
 

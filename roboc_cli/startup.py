@@ -8,6 +8,7 @@ import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from fractions import Fraction
+from pathlib import Path
 from typing import NoReturn
 
 from absl import flags
@@ -42,6 +43,14 @@ def fraction(text: str, flag: str) -> float:
     if not value >= 0:
         raise ValueError(f"--{flag} must be a number of at least 0, such as 0.3 or 8/255, not {text!r}.")
     return value
+
+
+def output_folder(text: str | None) -> Path | None:
+    """The value of `--output_dir`, which need not exist yet."""
+    folder = Path(text).expanduser() if text else None
+    if folder and any(path.is_file() for path in (folder, *folder.parents)):
+        raise ValueError(f"--output_dir must be a folder, but {text} is a file or lies under one.")
+    return folder
 
 
 def load_tensorflow() -> None:

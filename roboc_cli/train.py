@@ -65,14 +65,14 @@ def _define_flags() -> flags.FlagValues:
 
 
 def _main(values: flags.FlagValues) -> None:
-    choices = _choices(values)
+    choices, folder = _choices(values), startup.output_folder(values.output_dir)
     startup.load_tensorflow()
     import tensorflow as tf
 
     from roboc_cli.training_display import Display
     from roboc_keras.runs import Observer, Run
 
-    training = Run(choices, values.output_dir, strategy=values.strategy or "auto", precision=values.precision)
+    training = Run(choices, folder, strategy=values.strategy or "auto", precision=values.precision)
     display = Display()
     try:
         training.train(
@@ -91,7 +91,9 @@ def _main(values: flags.FlagValues) -> None:
 
 def _choices(values: flags.FlagValues) -> dict[str, Any]:
     """The settings that the user gave, checked as far as they can be without TensorFlow."""
-    given = {name: values[name].value for name in values if values[name].present and name not in _HOW_TO_RUN}
+    given: dict[str, Any] = {
+        name: values[name].value for name in values if values[name].present and name not in _HOW_TO_RUN
+    }
     if not given.get("dataset"):
         raise ValueError("Say what to train on, such as --dataset=fashion_mnist_sample. See --help.")
     for name in {"epsilon", "step_size"} & set(given):
@@ -102,8 +104,4 @@ def _choices(values: flags.FlagValues) -> dict[str, Any]:
         if not (size := re.fullmatch(r"([1-9]\d*)(?:[x×,]([1-9]\d*))?", given["image_size"])):
             raise ValueError(f"--image_size must look like 64 or 48x64, not {given['image_size']!r}.")
         given["image_size"] = (int(size[1]), int(size[2] or size[1]))
-    if values.output_dir:
-        values.output_dir = str(Path(values.output_dir).expanduser())
-        if Path(values.output_dir).is_file():
-            raise ValueError(f"--output_dir must be a folder, but {values.output_dir} is a file.")
     return given

@@ -75,9 +75,7 @@ class Display(Observer):
             f"\nFinished in {_duration(run.progress.seconds)}. Kept epoch {row['epoch']}: {_accuracies(row)}."
         )
         if run.trainer.objective.robust_weight == 0:
-            print(
-                "This model was trained on clean images alone. It is not robust, whatever a weak attack shows."
-            )
+            print("Trained on clean images alone, this model is not robust, whatever a weak attack shows.")
         else:
             print("That robust figure is from a quick attack. The full evaluation gives a lower, truer one.")
         print(f"Model: {folder / 'model.keras'}\nFor TF Serving: {folder / 'saved_model' / '1'}")

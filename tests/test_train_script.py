@@ -89,7 +89,8 @@ WORKER = """if True:
         return step(self, data)
     AdversarialTrainer.train_step = noting_step
     train.run()
-    np.savez(notes, seen=seen, weights=np.concatenate([w.ravel() for w in trainers[0].classifier.get_weights()]))
+    weights = np.concatenate([weight.ravel() for weight in trainers[0].classifier.get_weights()])
+    np.savez(notes, seen=seen, weights=weights)
 """
 
 

@@ -86,7 +86,7 @@ def resolve(
             raise ValueError(f"`{name}` must be one of {', '.join(known)}, not {chosen[name]!r}.")
 
     method = METHODS[chosen["method"]]
-    values = (
+    values: dict[str, Any] = (
         _COLUMNS[column] | _RECIPES[chosen["recipe"]][column] | {"epsilon": _EPSILON[column][chosen["norm"]]}
     )
     if chosen["recipe"] == "fast":
@@ -100,7 +100,8 @@ def resolve(
     reach = attack_step(values["steps"])
     if values["recipe"] == "paper" and not ("steps" in chosen or "steps" in method.defaults):
         reach = _PAPER_STEP[column]
-    settings = Settings(**{"step_size": reach * values["epsilon"]} | values)
+    values.setdefault("step_size", reach * values["epsilon"])
+    settings = Settings(**values)
     _check(settings)
     return settings
 

@@ -102,9 +102,14 @@ class RunFolder:
         if not (self.path / "config.json").exists():
             raise ValueError(f"{self.path} holds files that a run would replace.")
         stored = read_config(self.path)
-        # Equal choices are the same run even if a later release fills in other defaults.
+        if stored["data_fingerprint"] == config["data_fingerprint"]:  # The same images may have moved.
+            for part in ("choices", "settings"):
+                stored[part] |= {
+                    key: config[part][key] for key in ("dataset", "data_dir") if key in config[part]
+                }
         before, now = stored["settings"], config["settings"]
-        changed = [name for name in now if before.get(name) != now[name] and name != "data_dir"]
+        changed = [name for name in now if before.get(name) != now[name]]
+        # Equal choices are the same run even if a later release fills in other defaults.
         if changed and stored["choices"] != config["choices"]:
             difference = ", ".join(
                 f"{name} was {before.get(name)} and is now {now[name]}" for name in changed

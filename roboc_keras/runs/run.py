@@ -227,7 +227,8 @@ class Run:
 def _load_data(choices: dict[str, Any], model: keras.Model | None) -> data.Dataset:
     """The data, at the size and channels and with the class order of the user's model if there is one."""
     size, channels = choices.get("image_size"), None
-    if model is not None and len(shape := getattr(model, "input_shape", ())) == 4:
+    shape: Any = getattr(model, "input_shape", ())
+    if len(shape) == 4:
         size, channels = size or (shape[1:3] if all(shape[1:3]) else None), shape[3]
     dataset = data.load(
         choices["dataset"],

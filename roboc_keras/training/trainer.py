@@ -13,6 +13,7 @@ from roboc_keras.objectives import ImageFunction, Network, Objective
 from roboc_keras.training import replicas
 from roboc_keras.training.augmentation import ShiftAndFlip
 from roboc_keras.training.batches import indexed_batches
+from roboc_keras.training.replicated_model import ReplicatedModel
 from roboc_keras.training.warm_start import PerturbationStore
 
 PRECISIONS = ("float32", "bfloat16", "float16")
@@ -22,7 +23,7 @@ RESTART_SHARE = 0.3
 """The share of warm starts that begin afresh, so that no image is stuck with a stale perturbation."""
 
 
-class AdversarialTrainer(keras.Model):
+class AdversarialTrainer(ReplicatedModel):
     """Trains `classifier` in place, through `compile`, `fit` and `evaluate`.
 
     Each step attacks the batch in inference mode, then minimises `objective` in training mode.
@@ -104,6 +105,8 @@ class AdversarialTrainer(keras.Model):
                 raise ValueError(f"`validation_split={share}` leaves no images to train or to validate on.")
             kwargs["validation_data"] = tuple(array[cut:] for array in arrays if array is not None)
             arrays = [array if array is None else array[:cut] for array in arrays]
+        elif isinstance(held_out := kwargs.get("validation_data"), tuple | list):
+            inputs.checked(held_out[0], held_out[1], self.classifier)
         images, labels, weights = arrays
         self.remember(images.shape)
         order = tf.data.Dataset.range(len(images))
@@ -134,7 +137,7 @@ class AdversarialTrainer(keras.Model):
         batch = replicas.total(tf.cast(examples, tf.float32))
         images, labels, weights = replicas.never_empty(images, labels, weights)
         move_seed, attack_seed, layer_seed = tf.unstack(tf.random.split(replicas.seed(self.seed, step), 3))
-        self._reseed_layers(layer_seed)
+        self._reseed(self.classifier, layer_seed)
 
         radius = tf.minimum(tf.cast(step + 1, tf.float32) / max(self.ramp_steps, 1), 1.0) ** 2
         if self.augmentation:
@@ -194,13 +197,6 @@ class AdversarialTrainer(keras.Model):
                 self.classifier(keras.KerasTensor((None, *shape[1:])))
         self.objective.check(self.classifier)
 
-    def _reseed_layers(self, seed: tf.Tensor) -> None:
-        """Keras gives every replica the same dropout masks, and leaves their state out of weight files."""
-        weights = {id(weight) for weight in self.classifier.weights}
-        states = [variable for variable in self.classifier.variables if id(variable) not in weights]
-        for number, state in enumerate(states):
-            state.assign(tf.cast(tf.random.fold_in(seed, number) % (1 << 30), state.dtype))
-
     def _attack_loss(self, images: tf.Tensor, labels: tf.Tensor, precision: str) -> ImageFunction:
         # Inference mode, or the attack would shift the BatchNorm statistics.
         loss_of = self.objective.attack_loss(Network(self.classifier, precision), images, labels)
@@ -246,18 +242,6 @@ class AdversarialTrainer(keras.Model):
         self.store.write(indices, found[:examples])
         return attacked
 
-    def _descend(self, gradients: list[tf.Tensor | None]) -> None:
-        pairs = [pair for pair in zip(gradients, self.trainable_weights, strict=True) if pair[0] is not None]
-        if not pairs:
-            raise ValueError("The classifier has no trainable weights on which the objective depends.")
-        gradients, weights = map(list, zip(*pairs, strict=True))
-        optimizer = getattr(self.optimizer, "inner_optimizer", self.optimizer)
-        if replicas.count() > 1 and (optimizer.clipnorm or optimizer.global_clipnorm or optimizer.clipvalue):
-            # Keras clips each replica's gradient and then sums, so the update would depend on their number.
-            clipped = optimizer._clip_gradients(replicas.total(gradients))
-            gradients = [gradient / replicas.count() for gradient in clipped]
-        self.optimizer.apply(gradients, weights)
-
     def _log(
         self,
         losses: tf.Tensor,
@@ -273,26 +257,7 @@ class AdversarialTrainer(keras.Model):
             results = self.compute_metrics(None, labels, logits, weights)
             own = {self.clean_accuracy.name, self.attacked_accuracy.name}
             logs |= {name: value for name, value in results.items() if name not in own}
-        if isinstance(self.distribute_strategy, tf.distribute.MultiWorkerMirroredStrategy):
-            # Between workers Keras averages logs along their first axis, which a scalar lacks.
-            return {name: value[None] for name, value in logs.items()}
-        return logs
-
-    # Keras offers no public hook for the two repairs below.
-
-    def _get_metrics_result_or_logs(self, logs: dict[str, Any]) -> dict[str, Any]:
-        """Read an epoch's figures from the metrics: the last step's logs misweight uneven replicas."""
-        results = self.get_metrics_result()
-        return {name: results[name] for name in logs}
-
-    def _maybe_symbolic_build(self, iterator: Any = None, data_batch: Any = None) -> None:
-        """Build from the batches' shapes. Keras averages real ones, which fails if their sizes differ."""
-        if iterator is not None and self._distribute_strategy is not None:
-            data_batch = tf.nest.map_structure(
-                lambda spec: tf.nest.flatten(spec, expand_composites=True)[0],
-                iterator.data_adapter.get_tf_dataset().element_spec,
-            )
-        super()._maybe_symbolic_build(data_batch=data_batch)
+        return self._reducible(logs)
 
 
 def _split_indices(images: Any) -> tuple[tf.Tensor, tf.Tensor | None]:

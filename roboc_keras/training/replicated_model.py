@@ -1,0 +1,52 @@
+"""Repairs that make Keras's `fit` give one result on any number of replicas, and run on many workers."""
+
+from typing import Any
+
+import keras
+import tensorflow as tf
+
+from roboc_keras.training import replicas
+
+
+class ReplicatedModel(keras.Model):
+    @staticmethod
+    def _reseed(model: keras.Model, seed: tf.Tensor) -> None:
+        """Keras gives every replica the same dropout masks, and leaves their state out of weight files."""
+        weights = {id(weight) for weight in model.weights}
+        states = [variable for variable in model.variables if id(variable) not in weights]
+        for number, state in enumerate(states):
+            state.assign(tf.cast(tf.random.fold_in(seed, number) % (1 << 30), state.dtype))
+
+    def _descend(self, gradients: list[tf.Tensor | None]) -> None:
+        pairs = [pair for pair in zip(gradients, self.trainable_weights, strict=True) if pair[0] is not None]
+        if not pairs:
+            raise ValueError("The classifier has no trainable weights on which the objective depends.")
+        gradients, weights = map(list, zip(*pairs, strict=True))
+        optimizer: Any = getattr(self.optimizer, "inner_optimizer", self.optimizer)
+        if replicas.count() > 1 and (optimizer.clipnorm or optimizer.global_clipnorm or optimizer.clipvalue):
+            # Keras clips each replica's gradient and then sums, so the update would depend on their number.
+            clipped = optimizer._clip_gradients(replicas.total(gradients))
+            gradients = [gradient / replicas.count() for gradient in clipped]
+        self.optimizer.apply(gradients, weights)
+
+    def _reducible(self, logs: dict[str, tf.Tensor]) -> dict[str, tf.Tensor]:
+        if isinstance(self.distribute_strategy, tf.distribute.MultiWorkerMirroredStrategy):
+            # Between workers Keras averages logs along their first axis, which a scalar lacks.
+            return {name: value[None] for name, value in logs.items()}
+        return logs
+
+    # Keras offers no public hook for the two below.
+
+    def _get_metrics_result_or_logs(self, logs: dict[str, Any]) -> dict[str, Any]:
+        """Read an epoch's figures from the metrics: the last step's logs misweight uneven replicas."""
+        results = self.get_metrics_result()
+        return {name: results[name] for name in logs}
+
+    def _maybe_symbolic_build(self, iterator: Any = None, data_batch: Any = None) -> None:
+        """Build from the batches' shapes. Keras averages real ones, which fails if their sizes differ."""
+        if iterator is not None and self._distribute_strategy is not None:
+            data_batch = tf.nest.map_structure(
+                lambda spec: tf.nest.flatten(spec, expand_composites=True)[0],
+                iterator.data_adapter.get_tf_dataset().element_spec,
+            )
+        super()._maybe_symbolic_build(data_batch=data_batch)
