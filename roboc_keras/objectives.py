@@ -127,8 +127,8 @@ class Compactness(Objective):
     Logits grow with s² and distances with s²/P, so the terms keep their balance whatever the head's size.
     """
 
-    BOUND_SCALE = 0.256
-    BOUND_SHARPNESS = 8.0
+    BOUND_SCALE = 0.2
+    BOUND_SHARPNESS = 12.0
 
     alpha: float = 0.3
 

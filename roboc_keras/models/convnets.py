@@ -3,6 +3,7 @@
 from typing import Any
 
 import keras
+import numpy as np
 from keras import layers
 
 from roboc_keras.layers import OrthogonalDense
@@ -58,19 +59,34 @@ def strided_cnn(
 ) -> keras.Model:
     """The fast recipe's network for small grey images.
 
-    Strides take the place of pooling, so a pass costs a quarter of `small_cnn`'s arithmetic. The features
+    Strides take the place of pooling, so a pass costs a third of `small_cnn`'s arithmetic. The features
     are linear, so interval bounds fold them into the head. `head` takes the place of `OrthogonalDense`.
     """
     require_size("strided_cnn", input_shape, 1)
     stack = [
         keras.Input(input_shape),
+        _pixel_thresholds(input_shape),
         layers.Conv2D(32, 4, strides=2, padding="same", activation="relu", **_gentle_start()),
         layers.Conv2D(64, 4, strides=2, padding="same", activation="relu", **_gentle_start()),
         layers.Flatten(),
-        layers.Dense(256, activation="relu", **_gentle_start()),
+        layers.Dense(320, activation="relu", **_gentle_start()),
         layers.Dense(FEATURES, **_gentle_start()),
     ]
     return keras.Sequential([*stack, head or OrthogonalDense(classes, scale)], name="strided_cnn")
+
+
+def _pixel_thresholds(input_shape: tuple[int, int, int]) -> keras.Layer:
+    """Four trainable views of each pixel, which start as x, x − 0.3, x − 0.6 and 0.7 − x, cut off at zero.
+
+    A black or white pixel stays at exactly zero in some view however it is attacked, so the layers above
+    get inputs without uncertainty. From a random start the few units of this layer can all die.
+    """
+    channels = input_shape[-1]
+    layer = layers.Conv2D(4 * channels, 1, activation="relu")
+    layer.build((None, *input_shape))
+    slopes, offsets = [1.0, 1.0, 1.0, -1.0], [0.0, -0.3, -0.6, 0.7]
+    layer.set_weights([np.kron(np.eye(channels), slopes)[None, None], np.tile(offsets, channels)])
+    return layer
 
 
 def _gentle_start() -> dict[str, Any]:

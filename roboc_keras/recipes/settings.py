@@ -66,12 +66,13 @@ _RECIPES: dict[str, dict[str, dict[str, Any]]] = {
         | {"weight_decay": 5e-4, "steps": 10, "augment": True},
     },
     "fast": {
-        "mnist": _FAST | {"model": "strided_cnn", "epochs": 40, "learning_rate": 2e-3, "ramp": 0.3},
+        "mnist": _FAST | {"model": "strided_cnn", "epochs": 60, "learning_rate": 2e-3, "ramp": 0.2},
         "cifar": _FAST | {"epochs": 30, "learning_rate": 5e-3, "ramp": 0.15},
     },
 }
+_FAST_EPOCHS = {"mnist": 30, "fashion_mnist_sample": 25}
 _PAPER_STEP = {"mnist": 1 / 30, "cifar": 1 / 4}
-_BOUNDED = {"bound_weight": 0.3, "bound_share": 0.5, "steps": 1}
+_BOUNDED = {"bound_weight": 0.4, "bound_share": 0.5, "steps": 1}
 _UNBOUNDED = {"steps": 2, "adaptive": True}
 
 
@@ -93,6 +94,7 @@ def resolve(
         suits = chosen.get("model", values["model"]) in ("strided_cnn", "small_cnn") or own_model_suits_bounds
         by_default = suits and chosen["norm"] == "linf" and chosen["method"] == "orthogonal"
         values |= _BOUNDED if chosen.get("bound_weight", by_default) else _UNBOUNDED
+        values["epochs"] = _FAST_EPOCHS.get(chosen["dataset"], values["epochs"])
         # Shifts and flips can change the class of other images: a digit, an arrow, a left or right hand.
         values["augment"] = Path(chosen["dataset"]).name.lower().startswith("cifar")
     values |= method.defaults | chosen
