@@ -1,5 +1,6 @@
 """What `train.py` shows while it works."""
 
+import math
 import shlex
 import sys
 import time
@@ -11,13 +12,18 @@ from tqdm import tqdm
 from roboc_keras.runs import Observer, Run, hardware
 
 _SECONDS_TO_ESTIMATE = 2.0
-_VALIDATION_ALLOWANCE = 1.2
+_SECONDS_BETWEEN_LOGGED_BARS = 30.0
+_VALIDATION_ALLOWANCE = 1.15
+_BAR = "{percentage:3.0f}%|{bar}| {elapsed} gone, {remaining} left"
 
 
 class Display(Observer):
+    """On a terminal the progress bar is redrawn in place. In a log it is a line now and then."""
+
     def __init__(self) -> None:
         self._bar: tqdm | None = None
         self._first_step: tuple[int, float] | None = None
+        self._logged = -math.inf
 
     def begun(self, run: Run) -> None:
         settings, progress = run.settings, run.progress
@@ -35,25 +41,28 @@ class Display(Observer):
             print(f"Resuming in epoch {epoch} of {settings.epochs}, after step {progress.step:,}.")
 
     def stepped(self, run: Run) -> None:
-        step, now = run.progress.step, time.monotonic()
-        if self._bar is not None:
-            self._bar.update(step - self._bar.n)
-            return
+        step, total, now = run.progress.step, run.total_steps, time.monotonic()
         # The first step compiles, so the clock starts after it.
         first, since = self._first_step = self._first_step or (step, now)
-        if now - since > _SECONDS_TO_ESTIMATE or step % run.steps_per_epoch == 0:
-            seconds = _VALIDATION_ALLOWANCE * (run.total_steps - step) * (now - since) / max(step - first, 1)
+        if self._bar is None:
+            if now - since < _SECONDS_TO_ESTIMATE and step % run.steps_per_epoch:
+                return
+            seconds = _VALIDATION_ALLOWANCE * (total - step) * (now - since) / max(step - first, 1)
             print(f"Estimated time: about {_duration(seconds)}.")
             self._bar = tqdm(
-                total=run.total_steps,
+                total=total,
                 initial=step,
                 leave=False,
                 smoothing=0,
-                mininterval=0.2 if sys.stdout.isatty() else 30,
-                maxinterval=60,
                 file=sys.stdout,
-                bar_format="{percentage:3.0f}%|{bar}| {elapsed} gone, {remaining} left",
+                bar_format=_BAR,
+                disable=None,
             )
+        if not self._bar.disable:
+            self._bar.update(step - self._bar.n)
+        elif now - self._logged > _SECONDS_BETWEEN_LOGGED_BARS:
+            self._logged = now
+            print(tqdm.format_meter(step, total, now - since, ncols=70, bar_format=_BAR, initial=first))
 
     def validated(self, run: Run) -> None:
         row = run.progress.history[-1]

@@ -66,13 +66,13 @@ _RECIPES: dict[str, dict[str, dict[str, Any]]] = {
         | {"weight_decay": 5e-4, "steps": 10, "augment": True},
     },
     "fast": {
-        "mnist": _FAST | {"model": "strided_cnn", "epochs": 60, "learning_rate": 2e-3, "ramp": 0.2},
+        "mnist": _FAST | {"model": "strided_cnn", "epochs": 40, "learning_rate": 2e-3, "ramp": 0.2},
         "cifar": _FAST | {"epochs": 30, "learning_rate": 5e-3, "ramp": 0.15},
     },
 }
-_FAST_EPOCHS = {"mnist": 30, "fashion_mnist_sample": 25}
+_FAST_EPOCHS = {"mnist": 25, "fashion_mnist_sample": 25}
 _PAPER_STEP = {"mnist": 1 / 30, "cifar": 1 / 4}
-_BOUNDED = {"bound_weight": 0.4, "bound_share": 0.5, "steps": 1}
+_BOUNDED = {"bound_weight": 0.3, "bound_share": 0.5, "steps": 1}
 _UNBOUNDED = {"steps": 2, "adaptive": True}
 
 

@@ -1,0 +1,59 @@
+"""The shipped models still earn the figures in their reports and in the README."""
+
+import json
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import roboc_keras as rk
+from roboc_keras.models import shipped
+
+README = (Path(__file__).parents[1] / "README.md").read_text(encoding="utf-8")
+DEBIAN_FASHION = Path("/usr/share/datasets/fashion-mnist")
+
+
+def stated(name):
+    return json.loads((shipped.FOLDER / name / "report.json").read_text(encoding="utf-8"))
+
+
+def whole_test_set(name, request):
+    if name == "fashion_mnist" and not DEBIAN_FASHION.is_dir():
+        pytest.skip("needs Debian's dataset-fashion-mnist")
+    folder = request.getfixturevalue("shared_data") / "mnist" if name == "mnist" else None
+    return rk.data.load(name, data_dir=folder, splits=("test",)).test
+
+
+@pytest.mark.parametrize("name", ["fashion_mnist", "mnist"])
+def test_the_readme_quotes_the_report(name):
+    report = stated(name)
+    assert (report["examples"], report["suite"], report["epsilon"]) == (10_000, "autoattack", 0.3)
+    figures = " | ".join(
+        f"{100 * report[f'{kind}_accuracy']:.2f}" for kind in ("clean", "robust", "certified")
+    )
+    assert figures in README.replace("**", "")
+    assert (shipped.FOLDER / name / "model.keras").stat().st_size <= 5_000_000
+    assert rk.runs.read_config(shipped.FOLDER / name)["settings"]["dataset"] == name
+
+
+@pytest.mark.parametrize("name", ["fashion_mnist", "mnist"])
+def test_clean_and_certified_accuracy_are_as_stated(name, request):
+    test, classifier = whole_test_set(name, request), rk.models.pretrained(name)
+    report = rk.evaluate(classifier, test.images, test.labels, rk.Linf(0.3), attacks="fgsm")
+    assert report.clean_accuracy == pytest.approx(stated(name)["clean_accuracy"], abs=0.0005)
+    assert report.certified_accuracy == pytest.approx(stated(name)["certified_accuracy"], abs=0.0005)
+
+
+@pytest.mark.parametrize("name", ["fashion_mnist", "mnist"])
+def test_a_fresh_attack_finds_the_stated_robust_accuracy(name, request):
+    """Compared through the gap above the certificate, whose sampling error is far the smaller."""
+    test = whole_test_set(name, request) if name == "mnist" else rk.data.load("fashion_mnist_sample").test
+    report = rk.evaluate(rk.models.pretrained(name), test.images[:300], test.labels[:300], rk.Linf(0.3))
+    gap = stated(name)["robust_accuracy"] - stated(name)["certified_accuracy"]
+    error = np.sqrt(gap * (1 - gap) / 300)
+    assert report.robust_accuracy - report.certified_accuracy == pytest.approx(gap, abs=2.5 * error)
+
+
+def test_an_unknown_name_lists_the_models():
+    with pytest.raises(ValueError, match="fashion_mnist, mnist"):
+        rk.models.pretrained("imagenet")
