@@ -2,6 +2,7 @@
 
 from roboc_keras.bounds.certificates import certified, certify
 from roboc_keras.bounds.coverage import obstacle
+from roboc_keras.bounds.pruning import without_dead_units
 from roboc_keras.bounds.training import margin_bounds
 
-__all__ = ["certified", "certify", "margin_bounds", "obstacle"]
+__all__ = ["certified", "certify", "margin_bounds", "obstacle", "without_dead_units"]

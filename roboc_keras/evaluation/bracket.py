@@ -54,7 +54,7 @@ def evaluate(
     names = _names(classifier, class_names, class_count(classifier, images.shape[1:]))
     journal = Journal(checkpoint_dir, classifier.weights)
     started = journal.clock()
-    subject = Subject(classifier, as_pixels(images[:_PROBED]), batch_size)
+    subject = Subject(classifier, as_pixels(images[:_PROBED]), batch_size, prune=suite in lists.SUITES)
     options = Options(seed, attack_certified, progress, journal)
 
     def search_in(ball: Ball) -> Search:

@@ -11,7 +11,7 @@ from roboc_keras.attacks import APGD, FAB, PGD, CleverhansFGM, CleverhansPGD, Sq
 from roboc_keras.attacks.victim import LogitsOf, Rows
 from roboc_keras.data import as_pixels
 from roboc_keras.evaluation.search import Search
-from roboc_keras.evaluation.subject import DRAWS, predicted
+from roboc_keras.evaluation.subject import DRAWS
 from roboc_keras.per_example import flat
 
 _PROBED = 128
@@ -72,7 +72,7 @@ def _better_range(search: Search) -> str | None:
         "in [0, 255], as BGR less its mean": (images - mean)[..., ::-1] * 255,
     }
     scores = {
-        name: np.mean(predicted(search.subject.victim.logits(converted)) == labels)
+        name: np.mean(search.subject.predict(converted) == labels)
         for name, converted in ranges.items()
         if "BGR" not in name or images.shape[-1] == 3
     }

@@ -15,11 +15,18 @@ _SMALLEST_PROBABILITY = 1e-36
 
 
 class Subject:
-    """`predict` asks the classifier itself; `victim` is what attacks run on. `probe` is a few images."""
+    """`predict` asks the classifier itself; `victim` is what attacks run on. `probe` is a few images.
 
-    def __init__(self, classifier: keras.Model, probe: np.ndarray, batch_size: int) -> None:
+    With `prune`, attacks may get a smaller, equivalent copy. That pays in a long search, but a copy has to
+    be compiled anew.
+    """
+
+    def __init__(
+        self, classifier: keras.Model, probe: np.ndarray, batch_size: int, prune: bool = False
+    ) -> None:
         self.classifier = classifier
-        self.victim = Victim(classifier, batch_size)
+        attacked = bounds.without_dead_units(classifier, probe.shape[1:]) if prune else classifier
+        self.victim = Victim(attacked, batch_size)
         try:
             self.victim.refuse_probabilities(probe)
         except ValueError:
