@@ -30,7 +30,7 @@ def measure(classifier: keras.Model, split: Split, ball: Ball, step: int, bounde
     logits = Victim(classifier, 128).logits(as_pixels(split.images))
     _require_alive(logits, split.labels, step)
     attacked = slice(None if bounded else UNCERTIFIED_IMAGES)
-    attacks = [PGD(ball, steps=10, loss="margin", early_stop=True), Square(ball, queries=100, rescaled=True)]
+    attacks = [PGD(ball, steps=10, loss="margin", early_stop=True), Square(ball, queries=100)]
     report = evaluate(classifier, split.images[attacked], split.labels[attacked], ball, attacks=attacks)
     after_pgd = [stage.robust_accuracy for stage in report.attacks if stage.name == attacks[0].name]
     return {
