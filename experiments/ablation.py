@@ -1,6 +1,6 @@
 """What each ingredient of the fast recipe is worth: short runs that each leave one out.
 
-    python -m experiments.ablation --epochs=4
+    python -m experiments.ablation --epochs=3
 
 Figures are on the validation split. Type the same command again to carry on after a stop.
 """
@@ -20,12 +20,14 @@ import roboc_keras as rk  # noqa: E402
 from roboc_keras.files import write_json  # noqa: E402
 
 FULL = rk.recipes.resolve({"dataset": "fashion_mnist"}, (28, 28, 1))
+UNBOUNDED = {"bound_weight": 0.0, "steps": FULL.steps, "adaptive": False}
 VARIANTS: dict[str, dict[str, Any]] = {
     "full, seed 0": {},
     "full, seed 1": {"seed": 1},
     "full, seed 2": {"seed": 2},
-    "no bound term": {"bound_weight": 0.0, "steps": FULL.steps, "adaptive": False},
+    "no bound term": UNBOUNDED,
     "no warm start": {"warm_start": False},
+    "no bound term, no warm start": UNBOUNDED | {"warm_start": False},
     "ordinary head": {"method": "pgd_at", "alpha": FULL.alpha, "bound_weight": FULL.bound_weight},
     "no ramp": {"ramp": 0.0},
 }
@@ -51,7 +53,7 @@ def figures(choices: dict[str, Any], folder: Path) -> dict[str, Any]:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--epochs", type=int, default=4)
+    parser.add_argument("--epochs", type=int, default=3)
     parser.add_argument("--only", nargs="+", choices=VARIANTS, default=list(VARIANTS))
     parser.add_argument("--output_dir", type=Path, default=Path("runs/ablation"))
     flags = parser.parse_args()

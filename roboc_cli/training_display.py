@@ -36,6 +36,11 @@ class Display(Observer):
             f"Data: {settings.dataset}, {len(run.images):,} training and {len(run.images.validation):,} "
             f"validation images, {settings.epochs} epochs. Folder: {run.folder.path}"
         )
+        if run.trainer.objective.robust_weight and run.trainer.ramp_steps > run.total_steps:
+            self.warned(
+                f"Epsilon needs {run.trainer.ramp_steps} steps to reach its full size, and this run has "
+                f"{run.total_steps}. Raise --epochs for a robust model."
+            )
         if progress.step:
             epoch = min(len(progress.history) + 1, settings.epochs)
             print(f"Resuming in epoch {epoch} of {settings.epochs}, after step {progress.step:,}.")

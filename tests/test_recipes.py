@@ -47,6 +47,11 @@ def test_bounds_are_used_only_where_they_help():
     assert resolved(method="pgd_at", bound_weight=0.5).bound_weight == 0.5
 
 
+@pytest.mark.parametrize(("total_steps", "ramp_steps"), [(100, 150), (10_000, 2000)])
+def test_a_short_run_keeps_a_gentle_ramp(total_steps, ramp_steps):
+    assert recipes.build_trainer(resolved(), linear_classifier(), total_steps).ramp_steps == ramp_steps
+
+
 @pytest.mark.parametrize(
     ("choices", "message"),
     [({"epsilon": 8}, "8/255"), ({"method": "best"}, "orthogonal"), ({"learning_rate": 0}, "above 0")],

@@ -14,6 +14,7 @@ from roboc_keras.recipes.settings import Settings
 from roboc_keras.training import AdversarialTrainer, FusedAdamW, MomentumSGD, ShiftAndFlip, Trapezoid
 
 _DEEPEST_FOR_BOUNDS = 8
+_RAMP_STEPS_PER_EPSILON = 500
 
 
 def own_model(model: str | None) -> keras.Model | None:
@@ -72,7 +73,7 @@ def build_trainer(
         classifier,
         objective,
         PGD(balls.named(settings.norm, settings.epsilon), settings.steps, settings.step_size),
-        ramp_steps=round(settings.ramp * total_steps),
+        ramp_steps=_ramp_steps(settings, total_steps),
         warm_start=settings.warm_start,
         augmentation=ShiftAndFlip() if settings.augment else None,
         precision=precision,
@@ -81,6 +82,12 @@ def build_trainer(
     # Keras's default of jit_compile="auto" is the right one: XLA on a GPU, and never on a CPU.
     trainer.compile(_optimizer(settings, total_steps))
     return trainer
+
+
+def _ramp_steps(settings: Settings, total_steps: int) -> int:
+    """If the box outgrows what a young network has learnt, the bound term switches every unit off."""
+    least = _RAMP_STEPS_PER_EPSILON * settings.epsilon if settings.ramp and settings.bound_weight else 0
+    return round(max(settings.ramp * total_steps, least))
 
 
 def _optimizer(settings: Settings, total_steps: int) -> keras.Optimizer:
