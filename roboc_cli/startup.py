@@ -19,7 +19,8 @@ def run_script(usage: str, values: flags.FlagValues, main: Callable[[], None]) -
     for stream in (sys.stdout, sys.stderr):
         stream.reconfigure(errors="replace", line_buffering=True)  # type: ignore[union-attr]
     if {"-h", "--help"} & set(sys.argv[1:]):
-        print(usage, *(_describe(values[name]) for name in values), sep="\n")
+        # In one write, so that `--help | head` cannot close the pipe half-way.
+        sys.stdout.write(usage + "\n" + "".join(_describe(values[name]) + "\n" for name in values))
         return
     warnings.formatwarning = lambda message, *_, **__: f"Warning: {message}\n"
     try:
