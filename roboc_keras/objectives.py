@@ -119,7 +119,22 @@ class Objective:
 
 
 @dataclass(frozen=True)
-class Compactness(Objective):
+class _Mixture(Objective):
+    """An objective that gives clean images the weight `alpha`, and the robust terms the rest."""
+
+    alpha: float
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        _require_fraction("alpha", self.alpha)
+
+    @property
+    def robust_weight(self) -> float:
+        return 1 - self.alpha
+
+
+@dataclass(frozen=True)
+class Compactness(_Mixture):
     """α‖f(x) − w_y‖²/P + (1 − α) max ‖f(x′) − w_y‖²/P (Xu, Li and Yang, 2021, Eq. 3.10).
 
     Needs a head of fixed centres, such as `OrthogonalDense`. α = 1 is clean training and runs no attack.
@@ -131,14 +146,6 @@ class Compactness(Objective):
     BOUND_SHARPNESS = 12.0
 
     alpha: float = 0.3
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        _require_fraction("alpha", self.alpha)
-
-    @property
-    def robust_weight(self) -> float:
-        return 1 - self.alpha
 
     def check(self, classifier: keras.Model) -> None:
         if not isinstance(head := heads.head(classifier), CenterDense):
@@ -161,18 +168,10 @@ class Compactness(Objective):
 
 
 @dataclass(frozen=True)
-class CrossEntropy(Objective):
+class CrossEntropy(_Mixture):
     """α CE(x) + (1 − α) max CE(x′), on any head. α = 1 is standard training, α = 0 adversarial training."""
 
     alpha: float = 0.0
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        _require_fraction("alpha", self.alpha)
-
-    @property
-    def robust_weight(self) -> float:
-        return 1 - self.alpha
 
     def natural(self, network: Network, images: tf.Tensor, labels: tf.Tensor) -> tf.Tensor:
         if self.alpha == 0:
