@@ -153,7 +153,10 @@ class AdversarialTrainer(ReplicatedModel):
             losses = weights * losses + sum(self.classifier.losses)
             # Dividing by the whole batch keeps the update the same however unevenly replicas share it.
             scaled = self.optimizer.scale_loss(tf.reduce_sum(losses[:examples]) / batch)
-        self._descend(tape.gradient(scaled, self.trainable_weights))
+        gradients = tape.gradient(scaled, self.trainable_weights)
+        # Weight decay and the step count need no gradient, so they would not wait for the check of `images`.
+        with tf.control_dependencies([images]):
+            self._descend(gradients)
 
         logits = Network(self.classifier).logits(images)[:examples] if self.has_metrics else None
         return self._log(losses[:examples], labels[:examples], logits, weights[:examples])
@@ -182,10 +185,13 @@ class AdversarialTrainer(ReplicatedModel):
         images, indices = _split_indices(images)
         self._build_classifier(images.shape)
         images, labels = tf.cast(images, tf.float32), _class_indices(labels)
-        tf.debugging.Assert(
+        in_range = tf.debugging.Assert(
             tf.reduce_all((images >= 0) & (images <= 1)),
             ["`images` must lie in [0, 1]. Divide by 255, and normalise inside the model."],
         )
+        # Without this edge the check races the step, and a refused batch may still reach the weights.
+        with tf.control_dependencies([in_range]):
+            images = tf.identity(images)
         weights = (
             tf.ones(tf.shape(labels)) if weights is None else tf.reshape(tf.cast(weights, tf.float32), [-1])
         )
