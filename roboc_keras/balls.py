@@ -20,6 +20,8 @@ class Ball(abc.ABC):
 
     epsilon: float
     name: ClassVar[str]
+    least_step: ClassVar[float] = 0.0
+    """The shortest step along `direction`, in units of ε, that an attack takes by default."""
 
     def __post_init__(self) -> None:
         if tf.is_tensor(self.epsilon):
@@ -99,7 +101,7 @@ class L2(Ball):
         return tf.sqrt(total(tf.square(perturbation)))
 
     def direction(self, gradient: tf.Tensor, at: tf.Tensor | None = None) -> tf.Tensor:
-        return self.unit(gradient)
+        return self.unit(_unblocked(gradient, at))
 
     def project(self, images: tf.Tensor, candidate: tf.Tensor) -> tf.Tensor:
         perturbation = candidate - images
@@ -116,6 +118,8 @@ class L1(Ball):
     """The absolute changes of all pixels add up to at most `epsilon`."""
 
     name = "l1"
+    # A step is shared among many pixels, and the projection takes as much off each again.
+    least_step = 0.5
 
     def norm(self, perturbation: tf.Tensor) -> tf.Tensor:
         return total(tf.abs(perturbation))
@@ -125,10 +129,7 @@ class L1(Ball):
 
         The steepest step proper moves a single pixel, and would need thousands of steps.
         """
-        gradient = finite(gradient)
-        if at is not None:
-            blocked = ((at <= 0) & (gradient < 0)) | ((at >= 1) & (gradient > 0))
-            gradient = tf.where(blocked, 0.0, gradient)
+        gradient = _unblocked(finite(gradient), at)
         pixels = tf.shape(flat(gradient))[1]
         return sparse_step(gradient, 1 + (pixels - 1) // 100)
 
@@ -167,3 +168,10 @@ def sparse_step(gradient: tf.Tensor, count: tf.Tensor) -> tf.Tensor:
     kept = tf.abs(gradient) >= wide(tf.gather(largest, last, batch_dims=1), gradient)
     signs = tf.sign(gradient) * tf.cast(kept, tf.float32)
     return scaled(signs, tf.math.reciprocal_no_nan(total(tf.abs(signs))))
+
+
+def _unblocked(gradient: tf.Tensor, at: tf.Tensor | None) -> tf.Tensor:
+    """Zero where a pixel is at an end of [0, 1] and pushed outwards, so that it takes no share of a step."""
+    if at is None:
+        return gradient
+    return tf.where(((at <= 0) & (gradient < 0)) | ((at >= 1) & (gradient > 0)), 0.0, gradient)

@@ -18,7 +18,7 @@ LossOf = Callable[[tf.Tensor], tf.Tensor]
 
 @dataclasses.dataclass(frozen=True)
 class PGD(Attack):
-    """`steps` uphill steps of length `step_size` (in pixel units; by default 2.5 ε / steps).
+    """`steps` uphill steps of length `step_size`: by default 2.5 ε / steps, and at least ε / 2 in L1.
 
     Returns the last point, as is the custom. With `early_stop` it returns the first misclassified one, and
     spends nothing more on that example.
@@ -45,7 +45,8 @@ class PGD(Attack):
     @property
     def step_length(self) -> float:
         """`step_size`, or its default."""
-        return 2.5 * self.ball.epsilon / self.steps if self.step_size is None else float(self.step_size)
+        default = max(2.5 / self.steps, self._geometry.least_step) * self.ball.epsilon
+        return default if self.step_size is None else float(self.step_size)
 
     def maximise(
         self,
@@ -131,15 +132,18 @@ class DensePGD(PGD):
         return (_DenseL1 if isinstance(self.ball, L1) else _DenseL2)(self.ball.epsilon)
 
 
-class _DenseL2(L2):
-    project = Ball.shrink
-
-
-class _DenseL1(L1):
+class _Dense(Ball):
     project = Ball.shrink
 
     def direction(self, gradient: tf.Tensor, at: tf.Tensor | None = None) -> tf.Tensor:
         return self.unit(gradient)
+
+
+class _DenseL2(_Dense, L2): ...
+
+
+class _DenseL1(_Dense, L1):
+    least_step = 0.0
 
 
 def _ascend(

@@ -54,7 +54,8 @@ def _attacks(ball: Ball, grey: bool) -> list[Attack]:
         return (PGD if ball.name == "linf" else DensePGD)(ball, steps, fraction * ball.epsilon, loss=LOSS)
 
     if ball.name == "l1":
-        return [pgd(50, 0.05), SLIDE(ball, 50, 0.05 * ball.epsilon, loss=LOSS)]
+        # The paper's SLIDE is foolbox's, whose projection inflates its short steps. Ours needs long ones.
+        return [pgd(50, 0.05), SLIDE(ball, loss=LOSS)]
     if ball.name == "l2":
         return [pgd(100, 0.05) if grey else pgd(50, 0.1), CarliniWagner(ball)]
     return [FGSM(ball, loss=LOSS), *([] if grey else [pgd(20, 0.1)]), pgd(50, 0.033333), DeepFool(ball)]
