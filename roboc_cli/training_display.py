@@ -27,8 +27,9 @@ class Display(Observer):
 
     def begun(self, run: Run) -> None:
         settings, progress = run.settings, run.progress
+        weights = "".join(f"{name} {value:g}, " for name, value in settings.weights.items())
         print(
-            f"Recipe: {settings.recipe} ({settings.method}, {settings.model}, alpha {settings.alpha:g}, "
+            f"Recipe: {settings.recipe} ({settings.method}, {settings.model}, {weights}"
             f"{settings.norm} {settings.epsilon:.4g}). "
             f"Device: {hardware.describe(run.cluster.strategy)}. Precision: {run.precision}."
         )

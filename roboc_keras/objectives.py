@@ -8,8 +8,9 @@ where `natural` sees the clean images, `robust` the attacked ones, `bound` the w
 each image, and λ is `bound_weight`. Losses are per example: float32 `(batch,)`.
 """
 
+import math
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 
 import keras
@@ -29,6 +30,7 @@ class Network:
     classifier: keras.Model
     dtype: str = "float32"
     training: bool = False
+    _clean: tuple[tf.Tensor, tf.Tensor] | None = field(default=None, init=False, repr=False)
 
     @cached_property
     def logits(self) -> ImageFunction:
@@ -43,6 +45,12 @@ class Network:
     @cached_property
     def head(self) -> keras.Layer:
         return heads.head(self.classifier)
+
+    def clean_logits(self, images: tf.Tensor) -> tf.Tensor:
+        """`logits(images)`, from one pass however many terms ask for it."""
+        if self._clean is None or self._clean[0] is not images:
+            self._clean = images, self.logits(images)
+        return self._clean[1]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -177,6 +185,65 @@ class CrossEntropy(_Mixture):
         if self.alpha == 0:
             return super().natural(network, images, labels)
         return self.alpha * _cross_entropy(network.logits(images), labels)
+
+
+@dataclass(frozen=True)
+class _Paired(Objective):
+    """An objective that compares the logits of each image and its attacked twin, with the weight `beta`."""
+
+    beta: float
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if not 0 <= self.beta < math.inf:
+            raise ValueError(f"`beta` must be a finite number, 0 or more, but is {self.beta}.")
+
+
+@dataclass(frozen=True)
+class LogitPairing(_Paired):
+    """½ CE(x) + ½ CE(x′) + β · mean (z(x) − z(x′))², where x′ maximises CE (Kannan et al., 2018).
+
+    The mean is over the classes, and β is 0.5, as in the authors' code.
+    """
+
+    beta: float = 0.5
+
+    @property
+    def robust_weight(self) -> float:
+        return 0.5
+
+    def natural(self, network: Network, images: tf.Tensor, labels: tf.Tensor) -> tf.Tensor:
+        return 0.5 * _cross_entropy(network.clean_logits(images), labels)
+
+    def robust(
+        self, network: Network, images: tf.Tensor, attacked: tf.Tensor, labels: tf.Tensor
+    ) -> tf.Tensor:
+        clean, logits = network.clean_logits(images), network.logits(attacked)
+        pairing = tf.reduce_mean(tf.square(clean - logits), axis=1)
+        return _cross_entropy(logits, labels) + self.beta / self.robust_weight * pairing
+
+
+@dataclass(frozen=True)
+class Trades(_Paired):
+    """CE(x) + β max KL(p(x) ‖ p(x′)) (Zhang et al., 2019). The gradient flows through both p.
+
+    The divergence is flat at the clean image, so the attack needs its random start.
+    """
+
+    beta: float = 6.0
+
+    @property
+    def robust_weight(self) -> float:
+        return self.beta
+
+    def natural(self, network: Network, images: tf.Tensor, labels: tf.Tensor) -> tf.Tensor:
+        return _cross_entropy(network.clean_logits(images), labels)
+
+    def attack_loss(self, network: Network, images: tf.Tensor, labels: tf.Tensor) -> ImageFunction:
+        clean, logits = tf.nn.log_softmax(network.clean_logits(images)), network.logits
+        return lambda candidates: tf.reduce_sum(
+            tf.exp(clean) * (clean - tf.nn.log_softmax(logits(candidates))), axis=1
+        )
 
 
 def _cross_entropy(logits: tf.Tensor, labels: tf.Tensor) -> tf.Tensor:

@@ -10,7 +10,7 @@ from keras import ops
 
 from roboc_keras.heads import parts
 from roboc_keras.heads.preprocessing import Preprocess, converted
-from roboc_keras.layers import OrthogonalDense
+from roboc_keras.layers import CenterDense, OrthogonalDense
 
 MAX_DEFAULT_WIDTH = 2048
 _APPLICATION = re.compile(
@@ -27,6 +27,7 @@ def with_orthogonal_head(
     preprocess: Preprocess | None = None,
     scale: float = 10.0,
     width: int | None = None,
+    kind: type[CenterDense] = OrthogonalDense,
 ) -> keras.Model:
     """A classifier made of a copy of `model` up to its head, a linear Dense layer and an `OrthogonalDense`.
 
@@ -43,6 +44,7 @@ def with_orthogonal_head(
         scale: the length of the centres.
         width: the length of the features that enter the new head. By default the old length or the number
             of classes, whichever is larger, up to 2,048.
+        kind: another head of fixed centres, such as `MaxMahalanobisDense`.
     """
     found = parts.cut(model)
     if not parts.has_graph(model) or len(model.inputs) != 1 or len(model.outputs) != 1:
@@ -64,7 +66,7 @@ def with_orthogonal_head(
     else:
         old_head = None
     assert classes is not None
-    head = OrthogonalDense(classes, scale, class_names, name=_unused(model, "orthogonal_head"))
+    head = kind(classes, scale, class_names, name=_unused(model, "orthogonal_head"))
 
     images = inputs = keras.Input(model.inputs[0].shape[1:], name=_unused(model, "images"))
     if preprocess is not None:
@@ -83,7 +85,7 @@ def with_orthogonal_head(
     projection = keras.layers.Dense(width, dtype="float32", name=_unused(model, "projection"))
     classifier = keras.Model(images, head(projection(features)), name=f"{model.name}_orthogonal")
     if old_head is not None:
-        weights = _solve(old_head, ops.convert_to_numpy(head.kernel).astype(float))
+        weights = _solve(old_head, head)
         projection.set_weights([weights[:-1], weights[-1]])
     return classifier
 
@@ -100,10 +102,11 @@ def _affine(head: keras.Layer) -> np.ndarray:
     return matrix * [-0.5, 0.5] if matrix.shape[1] == 1 else matrix
 
 
-def _solve(target: np.ndarray, kernel: np.ndarray) -> np.ndarray:
-    """The smallest `weights` that bring `weights @ kernel` closest to `target`."""
+def _solve(target: np.ndarray, head: CenterDense) -> np.ndarray:
+    """The smallest `weights` that bring `weights @ head.kernel` closest to `target`."""
+    kernel = ops.convert_to_numpy(head.kernel).astype(float)
     width, classes = kernel.shape
-    if classes <= width:
+    if isinstance(head, OrthogonalDense) and classes <= width:
         return target @ kernel.T / np.sum(kernel[:, 0] ** 2)
     return target @ np.linalg.pinv(kernel, rcond=1e-5)
 

@@ -1,6 +1,7 @@
 """From settings to a classifier and a compiled trainer."""
 
 import re
+from dataclasses import replace
 from pathlib import Path
 
 import keras
@@ -44,10 +45,10 @@ def build_classifier(settings: Settings, dataset: Dataset) -> keras.Model:
     keras.utils.set_random_seed(settings.seed)
     head = METHODS[settings.method].head(dataset.classes, settings.scale, class_names=dataset.class_names)
     if (model := own_model(settings.model)) is not None:
-        if not isinstance(head, CenterDense) or isinstance(heads.head(model), CenterDense):
+        if not isinstance(head, CenterDense) or isinstance(heads.head(model), type(head)):
             return model
         return heads.with_orthogonal_head(
-            model, classes=dataset.classes, scale=settings.scale, class_names=dataset.class_names
+            model, dataset.classes, scale=settings.scale, class_names=dataset.class_names, kind=type(head)
         )
     height, width, channels = dataset.image_shape
     shape = (height, width, channels)
@@ -55,24 +56,23 @@ def build_classifier(settings: Settings, dataset: Dataset) -> keras.Model:
         return models.strided_cnn(shape, head=head)
     if settings.model == "small_cnn":
         return models.small_cnn(shape, head=head, for_bounds=settings.recipe == "fast")
-    return models.resnet32(shape, depth=int(settings.model.removeprefix("resnet")), head=head)
+    depth = int(settings.model.removeprefix("resnet"))
+    return models.resnet32(shape, depth=depth, head=head, relu=settings.relu)
 
 
 def build_trainer(
     settings: Settings, classifier: keras.Model, total_steps: int, precision: str = "float32"
 ) -> AdversarialTrainer:
     """A compiled trainer whose schedules span `total_steps` batches."""
-    objective = METHODS[settings.method].objective(
-        alpha=settings.alpha,
-        bound_weight=settings.bound_weight,
-        # With α = 1 the clean term is all there is to learn from.
-        natural_share=settings.natural_share if settings.alpha < 1 else 1.0,
-        bound_share=settings.bound_share,
-    )
+    method = METHODS[settings.method]
+    objective = method.objective(**{key: value for key, value in vars(settings).items() if method.takes(key)})
+    if not objective.robust_weight:  # The clean term is all there is to learn from.
+        objective = replace(objective, natural_share=1.0)
+    ball = balls.named(settings.norm, settings.epsilon)
     trainer = AdversarialTrainer(
         classifier,
         objective,
-        PGD(balls.named(settings.norm, settings.epsilon), settings.steps, settings.step_size),
+        PGD(ball, settings.steps, settings.step_size, settings.random_start),
         ramp_steps=_ramp_steps(settings, total_steps),
         warm_start=settings.warm_start,
         augmentation=ShiftAndFlip() if settings.augment else None,

@@ -21,8 +21,11 @@ class Settings:
     recipe: str
     method: str
     model: str
+    relu: bool = False
+    """Whether a ResNet has ReLU in place of the paper's PReLU."""
     scale: float = 10.0
     alpha: float
+    beta: float = 0.0
     bound_weight: float = 0.0
     natural_share: float = 1.0
     bound_share: float = 1.0
@@ -31,6 +34,7 @@ class Settings:
     epsilon: float
     steps: int
     step_size: float
+    random_start: bool = True
     ramp: float = 0.0
     """The part of training over which ε grows."""
     warm_start: bool = False
@@ -46,6 +50,13 @@ class Settings:
     batch_size: int = 128
     augment: bool = False
 
+    @property
+    def weights(self) -> dict[str, float]:
+        """Whichever of `alpha` and `beta` the method has."""
+        return {name: getattr(self, name) for name in _WEIGHTS if METHODS[self.method].takes(name)}
+
+
+_WEIGHTS = ("alpha", "beta")
 
 # The paper has one column of settings for MNIST and Fashion-MNIST and one for CIFAR. Any images other
 # than 28×28 grey ones get the second.
@@ -87,6 +98,10 @@ def resolve(
             raise ValueError(f"`{name}` must be one of {', '.join(known)}, not {chosen[name]!r}.")
 
     method = METHODS[chosen["method"]]
+    for name in _WEIGHTS:
+        if name in chosen and not method.takes(name):
+            users = ", ".join(key for key, other in METHODS.items() if other.takes(name))
+            raise ValueError(f"The method {chosen['method']} has no `{name}`. That is a weight of {users}.")
     values: dict[str, Any] = (
         _COLUMNS[column] | _RECIPES[chosen["recipe"]][column] | {"epsilon": _EPSILON[column][chosen["norm"]]}
     )

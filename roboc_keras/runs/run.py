@@ -245,10 +245,10 @@ def _load_data(choices: dict[str, Any], model: keras.Model | None) -> data.Datas
 def _name(settings: Settings, choices: dict[str, Any]) -> str:
     """Such as `fashion_mnist_fast_linf0.3_alpha0.3`, followed by every other choice that the user made."""
     parts = [Path(settings.dataset).stem, settings.recipe, f"{settings.norm}{settings.epsilon:.4g}"]
-    parts.append(f"alpha{settings.alpha:g}")
+    parts += [f"{name}{value:g}" for name, value in settings.weights.items()]
     for name, value in sorted(choices.items()):
         if name in ("method", "model"):
             parts.append(Path(value).stem)
-        elif name not in ("dataset", "data_dir", "recipe", "norm", "epsilon", "alpha"):
+        elif name not in ("dataset", "data_dir", "recipe", "norm", "epsilon", *settings.weights):
             parts.append(name + "x".join(f"{number:g}" for number in np.ravel(value)))
     return "_".join(parts)
