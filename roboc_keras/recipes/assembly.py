@@ -11,7 +11,7 @@ from roboc_keras.attacks import PGD
 from roboc_keras.data import Dataset
 from roboc_keras.layers import CenterDense
 from roboc_keras.recipes.methods import METHODS
-from roboc_keras.recipes.settings import Settings
+from roboc_keras.recipes.settings import RESNET, Settings
 from roboc_keras.training import AdversarialTrainer, FusedAdamW, MomentumSGD, ShiftAndFlip, Trapezoid
 
 _DEEPEST_FOR_BOUNDS = 8
@@ -20,7 +20,7 @@ _RAMP_STEPS_PER_EPSILON = 500
 
 def own_model(model: str | None) -> keras.Model | None:
     """The user's model if `model` is the path of one, None if it names a network of ours."""
-    if model is None or re.fullmatch(r"strided_cnn|small_cnn|resnet\d+", model):
+    if model is None or re.fullmatch(f"strided_cnn|small_cnn|{RESNET}", model):
         return None
     if not (model.endswith(".keras") and Path(model).is_file()):
         raise ValueError(

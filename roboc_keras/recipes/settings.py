@@ -1,6 +1,7 @@
 """Every number of the two recipes, and how a user's choices combine with them."""
 
 import math
+import re
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -56,6 +57,7 @@ class Settings:
         return {name: getattr(self, name) for name in _WEIGHTS if METHODS[self.method].takes(name)}
 
 
+RESNET = r"resnet\d+"
 _WEIGHTS = ("alpha", "beta")
 
 # The paper has one column of settings for MNIST and Fashion-MNIST and one for CIFAR. Any images other
@@ -85,6 +87,8 @@ _FAST_EPOCHS = {"mnist": 25, "fashion_mnist_sample": 25}
 _PAPER_STEP = {"mnist": 1 / 30, "cifar": 1 / 4}
 _BOUNDED = {"bound_weight": 0.3, "bound_share": 0.5, "steps": 1}
 _UNBOUNDED = {"steps": 2, "adaptive": True}
+# Tuned on CIFAR-10 at 8/255. A user's network, which may come with good weights, gets the gentler settings.
+_OUR_RESNET = {"relu": True, "learning_rate": 0.015, "steps": 1}
 
 
 def resolve(
@@ -106,9 +110,12 @@ def resolve(
         _COLUMNS[column] | _RECIPES[chosen["recipe"]][column] | {"epsilon": _EPSILON[column][chosen["norm"]]}
     )
     if chosen["recipe"] == "fast":
-        suits = chosen.get("model", values["model"]) in ("strided_cnn", "small_cnn") or own_model_suits_bounds
+        model = chosen.get("model", values["model"])
+        suits = model in ("strided_cnn", "small_cnn") or own_model_suits_bounds
         by_default = suits and chosen["norm"] == "linf" and chosen["method"] == "orthogonal"
         values |= _BOUNDED if chosen.get("bound_weight", by_default) else _UNBOUNDED
+        if column == "cifar" and re.fullmatch(RESNET, model):
+            values |= _OUR_RESNET
         values["epochs"] = _FAST_EPOCHS.get(chosen["dataset"], values["epochs"])
         # Shifts and flips can change the class of other images: a digit, an arrow, a left or right hand.
         values["augment"] = Path(chosen["dataset"]).name.lower().startswith("cifar")
