@@ -20,8 +20,6 @@ class Ball(abc.ABC):
 
     epsilon: float
     name: ClassVar[str]
-    least_step: ClassVar[float] = 0.0
-    """The shortest step along `direction`, in units of ε, that an attack takes by default."""
 
     def __post_init__(self) -> None:
         if tf.is_tensor(self.epsilon):
@@ -118,8 +116,6 @@ class L1(Ball):
     """The absolute changes of all pixels add up to at most `epsilon`."""
 
     name = "l1"
-    # A step is shared among many pixels, and the projection takes as much off each again.
-    least_step = 0.5
 
     def norm(self, perturbation: tf.Tensor) -> tf.Tensor:
         return total(tf.abs(perturbation))

@@ -26,7 +26,7 @@ from roboc_keras.attacks import (
     victim,
 )
 from roboc_keras.balls import L1, L2, Linf
-from tests.attacks_support import Faulty, assert_valid, exact_distances, linear, predicted, sample
+from tests.attacks_support import Faulty, assert_valid, exact_distances, lengths, linear, predicted, sample
 
 SHAPE = (3, 4, 2)
 LINF, EUCLID, SPARSE = BALLS = Linf(0.012), L2(0.05), L1(0.1)
@@ -362,3 +362,21 @@ def test_bad_calls_are_refused(binary):
         FAB(LINF)(binary, images, labels, start=images)
     with pytest.raises(ValueError, match="Divide by 255"):
         PGD(LINF)(binary, 255 * images, labels)
+
+
+@pytest.mark.parametrize("early_stop", [False, True])
+def test_default_steps_in_l2_fall_evenly_and_given_ones_do_not(early_stop):
+    """The gradient is constant, so an image moves by the sum of its steps."""
+    ball = L2(0.1)
+    model = keras.Sequential([keras.Input((2, 2, 1)), keras.layers.Flatten(), keras.layers.Dense(2)])
+    model.set_weights([np.array([[0, 1]] * 4, np.float32), np.array([99, 0], np.float32)])
+    images, labels = np.full((1, 2, 2, 1), 0.5, np.float32), [0]
+    assert PGD(ball, 4).schedule == pytest.approx((0.1, 0.025))
+    assert PGD(ball, 50).schedule == pytest.approx((0.05, 0.001))
+
+    class Short(PGD):
+        _default_schedule = (0.03, 0.01)
+
+    for attack, travelled in [(Short(ball, 3), 0.06), (Short(ball, 3, 0.03), 0.09)]:
+        attack = dataclasses.replace(attack, random_start=False, early_stop=early_stop)
+        assert lengths(ball, attack(model, images, labels) - images) == pytest.approx([travelled], abs=1e-6)

@@ -8,7 +8,7 @@ import numpy as np
 import tensorflow as tf
 
 from roboc_keras.attacks.base import Attack
-from roboc_keras.attacks.pgd import PGD
+from roboc_keras.attacks.pgd import even_step
 from roboc_keras.attacks.victim import LogitsOf, Rows, Victim
 
 
@@ -70,5 +70,6 @@ class CleverhansPGD(_Cleverhans):
     def _call(self, logits_of: LogitsOf, images: tf.Tensor, **shared: Any) -> tf.Tensor:
         from cleverhans.tf2.attacks.projected_gradient_descent import projected_gradient_descent
 
-        step_size = min(PGD(self.ball, self.steps, self.step_size).step_length, self.ball.epsilon)
+        wanted = even_step(self.ball, self.steps) if self.step_size is None else self.step_size
+        step_size = min(wanted, self.ball.epsilon)
         return projected_gradient_descent(logits_of, images, eps_iter=step_size, nb_iter=self.steps, **shared)

@@ -18,7 +18,10 @@ LossOf = Callable[[tf.Tensor], tf.Tensor]
 
 @dataclasses.dataclass(frozen=True)
 class PGD(Attack):
-    """`steps` uphill steps of length `step_size`: by default 2.5 ε / steps, and at least ε / 2 in L1.
+    """`steps` uphill steps of length `step_size`, in pixel units.
+
+    By default they are 2.5 ε / steps long in Linf. In L1 and L2, where one pixel may move by far more than
+    such a step, they fall evenly towards zero from 5 ε / (steps + 1), or from ε / 2 if that is longer.
 
     Returns the last point, as is the custom. With `early_stop` it returns the first misclassified one, and
     spends nothing more on that example.
@@ -43,10 +46,16 @@ class PGD(Attack):
         return f"pgd{self.steps}"
 
     @property
-    def step_length(self) -> float:
-        """`step_size`, or its default."""
-        default = max(2.5 / self.steps, self._geometry.least_step) * self.ball.epsilon
-        return default if self.step_size is None else float(self.step_size)
+    def schedule(self) -> tuple[float, float]:
+        """The length of the first step, and how much shorter each next one is."""
+        return self._default_schedule if self.step_size is None else (float(self.step_size), 0.0)
+
+    @property
+    def _default_schedule(self) -> tuple[float, float]:
+        if self.ball.name == "linf":
+            return even_step(self.ball, self.steps), 0.0
+        first = max(5 / (self.steps + 1), 0.5) * self.ball.epsilon
+        return first, first / self.steps
 
     def maximise(
         self,
@@ -68,7 +77,7 @@ class PGD(Attack):
             start = ball.project(images, tf.cast(start, tf.float32))
         else:
             start = ball.random_start(images, seed) if self.random_start else images
-        return _ascend(loss_of, images, start, ball, radius * self.step_length, self.steps)
+        return _ascend(loss_of, images, start, ball, radius * tf.constant(self.schedule), self.steps)
 
     @property
     def _geometry(self) -> Ball:
@@ -78,7 +87,7 @@ class PGD(Attack):
         if self.random_start and "candidate" not in rows:
             rows["candidate"] = self.ball.random_start(rows["images"], stateless_seed(random)).numpy()
         start = rows.setdefault("candidate", rows["images"])
-        settings = {"ball": self._geometry, "step_size": self.step_length, "loss": self.loss}
+        settings = {"ball": self._geometry, "schedule": np.float32(self.schedule), "loss": self.loss}
         if self.early_stop:
             return search(victim, _step_or_stop, {**rows, "best": start}, self.steps + 1, **settings)
         return victim.map(_all_steps, rows, steps=self.steps, **settings)["candidate"]
@@ -96,8 +105,8 @@ class FGSM(PGD):
         return "fgsm"
 
     @property
-    def step_length(self) -> float:
-        return self.ball.epsilon if self.step_size is None else float(self.step_size)
+    def _default_schedule(self) -> tuple[float, float]:
+        return self.ball.epsilon, 0.0
 
 
 @dataclasses.dataclass(frozen=True)
@@ -128,6 +137,10 @@ class DensePGD(PGD):
         return f"dense-pgd{self.steps}"
 
     @property
+    def _default_schedule(self) -> tuple[float, float]:
+        return even_step(self.ball, self.steps), 0.0
+
+    @property
     def _geometry(self) -> Ball:
         return (_DenseL1 if isinstance(self.ball, L1) else _DenseL2)(self.ball.epsilon)
 
@@ -142,47 +155,57 @@ class _Dense(Ball):
 class _DenseL2(_Dense, L2): ...
 
 
-class _DenseL1(_Dense, L1):
-    least_step = 0.0
+class _DenseL1(_Dense, L1): ...
+
+
+def even_step(ball: Ball, steps: int) -> float:
+    """A length with which `steps` steps can cross the ball."""
+    return 2.5 * ball.epsilon / steps
 
 
 def _ascend(
-    loss_of: LossOf, images: tf.Tensor, start: tf.Tensor, ball: Ball, step_size: tf.Tensor, steps: int
+    loss_of: LossOf, images: tf.Tensor, start: tf.Tensor, ball: Ball, schedule: tf.Tensor, steps: int
 ) -> tf.Tensor:
-    def step(candidate: tf.Tensor) -> list[tf.Tensor]:
+    def step(index: tf.Tensor, candidate: tf.Tensor) -> list[tf.Tensor]:
         with tf.GradientTape(watch_accessed_variables=False) as tape:
             tape.watch(candidate)
             loss = loss_of(candidate)
-        moved = _moved(ball, images, candidate, losses.gradient(tape, loss, candidate), step_size)
+        moved = _moved(ball, images, candidate, losses.gradient(tape, loss, candidate), schedule, index)
         moved.set_shape(images.shape)
-        return [moved]
+        return [index + 1, moved]
 
     start.set_shape(images.shape)
     if isinstance(steps, int) and steps == 1:  # Without a loop, the graph optimiser sees the whole step.
-        return tf.stop_gradient(step(start)[0])
-    (end,) = tf.while_loop(lambda _: True, step, [start], maximum_iterations=steps, parallel_iterations=1)
+        return tf.stop_gradient(step(0, start)[1])
+    _, end = tf.while_loop(lambda *_: True, step, [0, start], maximum_iterations=steps, parallel_iterations=1)
     return tf.stop_gradient(end)
 
 
 def _moved(
-    ball: Ball, images: tf.Tensor, candidate: tf.Tensor, gradient: tf.Tensor, step_size: tf.Tensor
+    ball: Ball,
+    images: tf.Tensor,
+    candidate: tf.Tensor,
+    gradient: tf.Tensor,
+    schedule: tf.Tensor,
+    index: tf.Tensor,
 ) -> tf.Tensor:
+    step_size = schedule[0] - tf.cast(index, tf.float32) * schedule[1]
     return ball.project(images, candidate + step_size * ball.direction(gradient, candidate))
 
 
 def _all_steps(
-    logits_of: LogitsOf, rows: Rows, ball: Ball, step_size: tf.Tensor, steps: int, loss: str
+    logits_of: LogitsOf, rows: Rows, ball: Ball, schedule: tf.Tensor, steps: int, loss: str
 ) -> Rows:
     def loss_of(candidate: tf.Tensor) -> tf.Tensor:
         return losses.LOSSES[loss](logits_of(candidate), rows["labels"])
 
-    return {"candidate": _ascend(loss_of, rows["images"], rows["candidate"], ball, step_size, steps)}
+    return {"candidate": _ascend(loss_of, rows["images"], rows["candidate"], ball, schedule, steps)}
 
 
 def _step_or_stop(
-    logits_of: LogitsOf, rows: Rows, index: tf.Tensor, ball: Ball, step_size: tf.Tensor, loss: str
+    logits_of: LogitsOf, rows: Rows, index: tf.Tensor, ball: Ball, schedule: tf.Tensor, loss: str
 ) -> Rows:
     candidate = rows["candidate"]
     _, gradient, fooled = losses.probe(logits_of, candidate, rows, loss)
-    moved = _moved(ball, rows["images"], candidate, gradient, step_size)
+    moved = _moved(ball, rows["images"], candidate, gradient, schedule, index)
     return {"candidate": moved, "best": candidate, "done": fooled}

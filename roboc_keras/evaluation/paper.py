@@ -54,7 +54,7 @@ def _attacks(ball: Ball, grey: bool) -> list[Attack]:
         return (PGD if ball.name == "linf" else DensePGD)(ball, steps, fraction * ball.epsilon, loss=LOSS)
 
     if ball.name == "l1":
-        # The paper's SLIDE is foolbox's, whose projection inflates its short steps. Ours needs long ones.
+        # The paper's SLIDE is foolbox's, whose projection inflates its short steps. Ours take their own.
         return [pgd(50, 0.05), SLIDE(ball, loss=LOSS)]
     if ball.name == "l2":
         return [pgd(100, 0.05) if grey else pgd(50, 0.1), CarliniWagner(ball)]

@@ -8,6 +8,7 @@ import tensorflow as tf
 
 from roboc_keras import inputs
 from roboc_keras.attacks import PGD
+from roboc_keras.attacks.pgd import even_step
 from roboc_keras.balls import Linf
 from roboc_keras.objectives import ImageFunction, Network, Objective
 from roboc_keras.training import replicas
@@ -216,7 +217,7 @@ class AdversarialTrainer(ReplicatedModel):
             return images
         attack = self.attack
         if self.warm_start and attack.steps < COLD_STEPS:
-            attack = replace(attack, steps=COLD_STEPS, step_size=2.5 * attack.ball.epsilon / COLD_STEPS)
+            attack = replace(attack, steps=COLD_STEPS, step_size=even_step(attack.ball, COLD_STEPS))
         return attack.maximise(self._attack_loss(images, labels, precision), images, seed=seed, radius=radius)
 
     def _attack_warm(
