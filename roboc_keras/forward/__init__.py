@@ -7,9 +7,9 @@ from roboc_keras import graph
 from roboc_keras.forward.batches import never_empty
 from roboc_keras.forward.lowering import lower, without_softmax
 from roboc_keras.forward.operations import Function, Opaque, Step, Unbounded
-from roboc_keras.forward.rewrites import optimised
+from roboc_keras.forward.rewrites import embedded, optimised, shortened
 
-__all__ = ["forward", "logits"]
+__all__ = ["forward", "frozen_logits", "logits"]
 
 
 @tf.autograph.experimental.do_not_convert
@@ -36,6 +36,19 @@ def logits(model: keras.Model, *, dtype: str = "float32", training: bool = False
     # A softmax inside a layer that we do not know shows only in a graph.
     traced = tf.function(run, autograph=False, reduce_retracing=True)
     return lambda images: traced(images) if tf.executing_eagerly() else run(images)
+
+
+def frozen_logits(model: keras.Model) -> Function:
+    """As `logits`, for export: call this eagerly, and any graph of the result keeps the present weights."""
+    folded = shortened(without_softmax(lower(graph.calls(model))))
+
+    def run(images: tf.Tensor) -> tf.Tensor:
+        steps = optimised(embedded(folded), "float32")
+        return never_empty(
+            lambda batch: _beneath_softmax(_execute(steps, batch)), graph.as_input(model, images)
+        )
+
+    return run
 
 
 def _runner(model: keras.Model, dtype: str, training: bool, *, beneath_softmax: bool) -> Function:

@@ -34,6 +34,21 @@ def in_dtype(steps: list[Step], dtype: str) -> list[Step]:
     return [_cast(step, dtype) for step in steps]
 
 
+def embedded(steps: list[Step]) -> list[Step]:
+    """`steps`, which were made eagerly, with their weights as constants of the current graph.
+
+    oneDNN then lays each kernel out once and not at every call, and a known slope can use a fused operation.
+    """
+    return [replace(step, operation=_embedded(step.operation)) for step in steps]
+
+
+def _embedded(operation: Operation) -> Operation:
+    arrays = {name: value.numpy() for name, value in vars(operation).items() if tf.is_tensor(value)}
+    if isinstance(operation, PReLU) and (slope := arrays["slope"]).ndim == 0 and 0 <= slope <= 1:
+        return Activation(partial(tf.nn.leaky_relu, alpha=float(slope)))
+    return replace(operation, **{name: tf.constant(array) for name, array in arrays.items()})
+
+
 def _rewritten(
     steps: list[Step], rule: Callable[[Operation, Operation], list[Operation] | None]
 ) -> list[Step]:

@@ -7,18 +7,22 @@ import keras
 import tensorflow as tf
 
 from roboc_keras import bounds
-from roboc_keras.forward import logits
+from roboc_keras.bounds.pruning import without_dead_units
+from roboc_keras.forward import frozen_logits, logits
 from roboc_keras.heads import class_names
+from roboc_keras.per_example import clip
 from roboc_keras.serving.decoding import decode_batch
 
 Outputs = dict[str, tf.Tensor]
+_MOST_FROZEN_WEIGHTS = 2**26
+"""Frozen weights lie in the graph, whose file cannot pass 2 GiB."""
 
 
 def signatures(classifier: keras.Model, image_shape: tuple[Any, ...]) -> dict[str, Any]:
     """Concrete functions by name. `image_shape` is `(H, W, C)`, with None for a free side."""
     pixels = tf.TensorSpec((None, *image_shape), tf.float32, "images")
     # Traced once, so that the signatures share one copy of the network.
-    logits_of = _traced(logits(classifier), pixels)
+    logits_of = _traced(_fastest(classifier, image_shape), pixels)
     shape = logits_of.structured_outputs.shape if tf.is_tensor(logits_of.structured_outputs) else None
     if shape is None or shape.rank != 2 or (shape[1] or 0) < 2:
         raise ValueError(
@@ -47,6 +51,21 @@ def signatures(classifier: keras.Model, image_shape: tuple[Any, ...]) -> dict[st
         one_or_each = tf.TensorSpec(None, tf.float32, "epsilon")
         offered["serving_certified"] = _traced(certify, pixels, one_or_each)
     return offered
+
+
+def _fastest(classifier: keras.Model, image_shape: tuple[Any, ...]) -> Callable[[tf.Tensor], tf.Tensor]:
+    if classifier.count_params() > _MOST_FROZEN_WEIGHTS:
+        return logits(classifier)
+    pruned = classifier if None in image_shape else without_dead_units(classifier, image_shape)
+    frozen, whole = frozen_logits(pruned), logits(classifier)
+    if pruned is classifier:
+        return frozen
+    # The units are proved dead for pixels in [0, 1] alone.
+    return lambda images: tf.cond(
+        tf.reduce_all(tf.equal(clip(images), images)),
+        lambda: frozen(images),
+        lambda: whole(images),
+    )
 
 
 def _traced(function: Callable[..., Any], *inputs: tf.TensorSpec) -> Any:

@@ -10,6 +10,7 @@ import tensorflow as tf
 from keras import layers
 
 import roboc_keras as rk
+from roboc_keras.bounds import pruning
 from roboc_keras.serving import versions
 from tests.data.support import encoded, noise
 
@@ -183,3 +184,31 @@ def test_a_subclassed_model_exports_without_certificates(tmp_path):
     np.testing.assert_allclose(
         loaded.signatures["serving_default"](images=images)["logits"], expected, atol=1e-6
     )
+
+
+def test_dead_units_are_skipped_without_changing_any_logit_or_gradient(tmp_path):
+    model = keras.Sequential(
+        [keras.Input((2, 2, 2)), layers.Flatten(), layers.Dense(40, "relu"), layers.Dense(3)]
+    )
+    model.layers[1].bias.assign(np.where(np.arange(40) < 30, -5.0, 0.1))
+    assert pruning.without_dead_units(model, (2, 2, 2)).layers[1].units == 10
+    loaded = tf.saved_model.load(str(rk.export(model, tmp_path)))
+    serve = loaded.signatures["serving_default"]
+    for top in (1, 50):  # Beyond [0, 1] the dead units wake up.
+        images = tf.random.stateless_uniform((5, 2, 2, 2), (0, 0), maxval=top)
+        with tf.GradientTape(persistent=True) as tape:
+            tape.watch(images)
+            served, direct = serve(images=images)["logits"], model(images)
+        np.testing.assert_allclose(served, direct, atol=1e-4)
+        np.testing.assert_allclose(tape.gradient(served, images), tape.gradient(direct, images), atol=1e-4)
+
+
+def test_frozen_prelu_slopes_of_any_size_give_the_same_logits(tmp_path):
+    stack = [keras.Input((16, 16, 2))]
+    for slope in (0.25, -0.5, 1.5, 0.0):
+        prelu = layers.PReLU(keras.initializers.Constant(slope), shared_axes=[1, 2, 3])
+        stack += [layers.Conv2D(4, 3, padding="same"), prelu, layers.MaxPooling2D()]
+    model = keras.Sequential([*stack, layers.Flatten(), layers.Dense(3)])
+    images = tf.random.stateless_uniform((5, 16, 16, 2), (0, 0))
+    serve = tf.saved_model.load(str(rk.export(model, tmp_path))).signatures["serving_default"]
+    np.testing.assert_allclose(serve(images=images)["logits"], model(images), atol=1e-5)
