@@ -5,14 +5,13 @@ python -m benchmarks.attacks --model=trades_mnist.keras --dataset=mnist --data_d
 
 import argparse
 import dataclasses
-import os
 import re
 import time
 from collections.abc import Callable, Iterator
+from functools import partial
 
-os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
-os.environ.setdefault("TF_ENABLE_ONEDNN_OPTS", "1")
-
+import art.attacks.evasion
+import art.estimators.classification
 import foolbox
 import keras
 import numpy as np
@@ -20,6 +19,7 @@ import pyautoattack
 import torch
 
 import roboc_keras as rk
+from benchmarks import timing
 from benchmarks.peers import from_torch, to_torch, torch_twin
 from roboc_keras import attacks
 from roboc_keras.attacks.victim import BATCH_SIZE
@@ -52,6 +52,21 @@ class Peers:
     def cleverhans(self, attack: attacks.Attack) -> dict[str, Run]:
         return {"cleverhans": lambda images, labels: attack(self.classifier, images, labels)}
 
+    def art(self, attack: str, ball: Ball, **settings: float) -> dict[str, Run]:
+        """An attack that keeps to `ball`, by its name in `art.attacks.evasion`."""
+        height, width, channels = self.classifier.input_shape[1:]
+        model = art.estimators.classification.PyTorchClassifier(
+            self.twin,
+            torch.nn.CrossEntropyLoss(),
+            (channels, height, width),
+            self.classifier.output_shape[-1],
+            clip_values=(0, 1),
+        )
+        norm = {"linf": np.inf, "l2": 2, "l1": 1}[ball.name]
+        kind = getattr(art.attacks.evasion, attack)
+        made = kind(model, norm=norm, eps=ball.epsilon, batch_size=BATCH_SIZE, **settings)
+        return {"ART": self._batched(lambda x, y: torch.tensor(made.generate(x.numpy(), y.numpy())))}
+
     def _batched(self, attack: Callable[[torch.Tensor, torch.Tensor], torch.Tensor]) -> Run:
         def run(images: np.ndarray, labels: np.ndarray) -> np.ndarray:
             torch.manual_seed(self.seed)
@@ -66,16 +81,16 @@ class Peers:
 def pairings(
     peers: Peers, linf: Ball, l2: Ball, l1: Ball, budget: float = 1.0
 ) -> Iterator[tuple[attacks.Attack, dict[str, Run]]]:
-    """Our attacks, each with its peers at the same settings. `budget` scales the long attacks' steps."""
+    """Our attacks, each with its peers at the same number of steps. `budget` scales the long attacks."""
     theirs = foolbox.attacks
-    yield (
-        attacks.FGSM(linf),
-        peers.foolbox(linf, theirs.FGSM()) | peers.cleverhans(attacks.CleverhansFGM(linf)),
-    )
+    rivals = peers.foolbox(linf, theirs.FGSM()) | peers.cleverhans(attacks.CleverhansFGM(linf))
+    yield attacks.FGSM(linf), rivals | peers.art("FastGradientMethod", linf)
     for ball, peer, steps, step in ((linf, theirs.LinfPGD, 40, 1 / 30), (l2, theirs.L2PGD, 50, 0.1)):
         rivals = peers.foolbox(ball, peer(steps=steps, rel_stepsize=step))
         rivals |= peers.cleverhans(attacks.CleverhansPGD(ball, steps, step * ball.epsilon))
-        yield attacks.PGD(ball, steps, step * ball.epsilon), rivals
+        schedule = {"max_iter": steps, "eps_step": step * ball.epsilon}
+        rivals |= peers.art("ProjectedGradientDescent", ball, **schedule, verbose=False)
+        yield attacks.PGD(ball, steps, step * ball.epsilon if ball is linf else None), rivals
     yield (
         attacks.DensePGD(l2, 50, 0.1 * l2.epsilon),
         peers.foolbox(l2, theirs.L2PGD(steps=50, rel_stepsize=0.1)),
@@ -115,11 +130,11 @@ def main() -> None:
     parser.add_argument("--model", help="a .keras file; by default, the shipped Fashion-MNIST model")
     parser.add_argument("--dataset", default="fashion_mnist_sample")
     parser.add_argument("--data_dir")
-    parser.add_argument("--examples", type=int, default=32)
+    parser.add_argument("--examples", type=int, default=128)
     parser.add_argument("--epsilons", type=float, nargs=3, default=(0.3, 2, 10), metavar=("LINF", "L2", "L1"))
     parser.add_argument("--only", default="", help="a regular expression on rows such as 'linf apgd-t'")
     parser.add_argument(
-        "--budget", type=float, default=1.0, help="scales the long attacks' steps and queries"
+        "--budget", type=float, default=0.2, help="scales the long attacks' steps and queries"
     )
     parser.add_argument("--cpu_time", action="store_true", help="time the process, for a busy machine")
     flags = parser.parse_args()
@@ -140,22 +155,24 @@ def main() -> None:
         return clock() - started, accuracy(classifier, adversarial, labels)
 
     print(f"{len(images)} images, clean accuracy {accuracy(classifier, images, labels):.1f}%.")
-    print("Our times include compilation, unless an earlier row has compiled the same graph.\n")
-    print("| Attack | Ours, % | Strongest peer, % | Ours, s | Fastest peer | Its time, s | Ratio |")
-    print("|---|---|---|---|---|---|---|")
+    print("Times in TensorFlow leave out compiling, which is paid once. The last column gives ours.\n")
+    timing.header("Accuracy: ours", "Strongest peer", "Compiling")
     for attack, rivals in pairings(Peers(classifier), *balls, flags.budget):
-        row = f"{attack.ball.name} {attack.name}"
-        if not re.search(flags.only, row):
+        if not re.search(flags.only, job := f"{attack.ball.name} {attack.name}"):
             continue
-        seconds, ours = measured(lambda images, labels, attack=attack: attack(classifier, images, labels))
-        results = {name: measured(run) for name, run in rivals.items()}
-        fastest, strongest = (
-            min(results, key=results.__getitem__),
-            min(score for _, score in results.values()),
-        )
-        theirs = results[fastest][0]
-        times = f"{seconds:.2f} | {fastest} | {theirs:.2f} | {theirs / seconds:.1f}×"
-        print(f"| {row} | {ours:.1f} | {strongest:.1f} | {times} |", flush=True)
+        warm_up = partial(_briefly(attack), classifier, images[:2], labels[:2])
+        compiling = timing.seconds(warm_up, clock) - timing.seconds(warm_up, clock)
+        if "cleverhans" in rivals:
+            rivals["cleverhans"](images[:2], labels[:2])
+        results = {timing.OURS: partial(attack, classifier), **rivals}
+        times, scores = zip(*map(measured, results.values()), strict=True)
+        cells = f"{scores[0]:.1f}", f"{min(scores[1:]):.1f}", f"{max(compiling, 0):.1f} s"
+        timing.row(job, dict(zip(results, times, strict=True)), *cells)
+
+
+def _briefly(attack: attacks.Attack) -> attacks.Attack:
+    """The same compiled graphs, at next to no work."""
+    return dataclasses.replace(attack, **{"queries" if isinstance(attack, attacks.Square) else "steps": 1})
 
 
 if __name__ == "__main__":

@@ -1,23 +1,81 @@
-"""A tuned PyTorch copy of a Keras network, so that peers are timed at their best on the same weights."""
+"""PyTorch copies of Keras networks, so that peers are timed at their best on the same weights."""
+
+from collections.abc import Callable
+from typing import Any
 
 import keras
 import numpy as np
 import torch
 from keras import layers
 from torch import nn
+from torch.nn.utils.fusion import fuse_conv_bn_eval
+
+from roboc_keras import graph
 
 
 def torch_twin(model: keras.Model) -> nn.Module:
-    """A chain of layers as a module from NCHW images to logits: channels-last, frozen, in inference mode."""
-    modules = [module for layer in model.layers for module in _translate(layer)]
-    for index in range(len(modules) - 1):
-        # A rising activation commutes with max pooling, after which it has a quarter of the work.
-        if isinstance(modules[index], nn.ReLU | nn.LeakyReLU) and isinstance(
-            modules[index + 1], nn.MaxPool2d
-        ):
-            modules[index : index + 2] = modules[index + 1], modules[index]
-    twin = nn.Sequential(_Apply(lambda x: x.contiguous(memory_format=torch.channels_last)), *modules)
-    return twin.to(memory_format=torch.channels_last).requires_grad_(False).eval()
+    """The copy for attacks: frozen, channels-last, with BatchNorm folded and activations fused or moved."""
+    twin = TorchCopy(model)
+    for modules, inputs in zip(twin.stages, twin.inputs, strict=True):
+        before = twin.stages[inputs[0] - 1] if len(inputs) == 1 and inputs[0] else []
+        match [*list(before)[-1:], *modules]:
+            case [*_, nn.PReLU() as prelu] if modules and prelu.weight.numel() == 1:
+                modules[0] = nn.LeakyReLU(prelu.weight.item(), inplace=True)
+            case [nn.Conv2d() as convolution, nn.BatchNorm2d() as norm]:
+                before[-1], modules[0] = fuse_conv_bn_eval(convolution, norm), nn.Identity()
+            # A rising activation commutes with max pooling, after which it has a quarter of the work.
+            case [nn.ReLU() | nn.LeakyReLU() as activation, nn.MaxPool2d() as pooling]:
+                before[-1], modules[0] = pooling, activation
+    return twin.channels_last().requires_grad_(False)
+
+
+class TorchCopy(nn.Module):
+    """A Keras network as it is usually written in PyTorch: NCHW images to logits, in inference mode."""
+
+    def __init__(self, model: keras.Model) -> None:
+        super().__init__()
+        calls = graph.calls(model)
+        self.inputs = [call.inputs for call in calls]
+        self.stages = nn.ModuleList(nn.ModuleList(_translate(call.layer)) for call in calls)
+        self.last_reader = {number: index for index, inputs in enumerate(self.inputs) for number in inputs}
+        self.memory_format = torch.contiguous_format
+        self.eval()
+
+    def channels_last(self) -> "TorchCopy":
+        self.memory_format = torch.channels_last
+        return self.to(memory_format=self.memory_format)
+
+    def forward(self, images: torch.Tensor) -> torch.Tensor:
+        values = {0: images.contiguous(memory_format=self.memory_format)}
+        for index, (stage, inputs) in enumerate(zip(self.stages, self.inputs, strict=True)):
+            x, *added = (values.pop(n) if self.last_reader[n] == index else values[n] for n in inputs)
+            for other in added:
+                x = x + other
+            for module in stage:
+                x = module(x)
+            values[index + 1] = x
+        return x
+
+
+def torch_pgd(
+    network: nn.Module,
+    images: torch.Tensor,
+    labels: torch.Tensor,
+    start: torch.Tensor,
+    epsilon: float,
+    steps: int,
+    *,
+    tuned: bool = True,
+) -> torch.Tensor:
+    """Linf PGD with steps of ε/4. Untuned, it takes weight gradients too, as `loss.backward()` does."""
+    lower, upper, candidate = (images - epsilon).clamp(min=0), (images + epsilon).clamp(max=1), start
+    dtype = next(network.parameters()).dtype
+    for _ in range(steps):
+        candidate = candidate.detach().requires_grad_()
+        loss = nn.functional.cross_entropy(network(candidate.to(dtype)).float(), labels, reduction="sum")
+        loss.backward(inputs=[candidate] if tuned else None)
+        candidate = (candidate.detach() + epsilon / 4 * candidate.grad.sign()).clamp(lower, upper)
+    return candidate
 
 
 def to_torch(images: np.ndarray) -> torch.Tensor:
@@ -31,15 +89,25 @@ def from_torch(images: torch.Tensor) -> np.ndarray:
 
 
 class _Apply(nn.Module):
-    def __init__(self, function) -> None:
+    def __init__(self, function: Callable[[torch.Tensor], torch.Tensor]) -> None:
         super().__init__()
         self.forward = function
 
 
 def _translate(layer: keras.Layer) -> list[nn.Module]:
     match layer:
-        case layers.InputLayer() | layers.Identity():
+        case layers.Add() | layers.Identity():
             return []
+        case layers.GlobalAveragePooling2D():
+            return [nn.AdaptiveAvgPool2d(1), nn.Flatten()]
+        case layers.Normalization():
+            mean, variance = (_tensor(value).reshape(-1, 1, 1) for value in (layer.mean, layer.variance))
+            return [_Apply(lambda x: (x - mean.to(x.dtype)) * variance.rsqrt().to(x.dtype))]
+        case layers.BatchNormalization():
+            norm = nn.BatchNorm2d(layer.gamma.shape[0], layer.epsilon)
+            names = ("weight", "bias", "running_mean", "running_var")
+            norm.load_state_dict(dict(zip(names, map(_tensor, layer.weights), strict=True)), strict=False)
+            return [norm]
         case layers.Dropout():
             return [nn.Dropout(layer.rate)]
         case layers.Rescaling():
@@ -93,5 +161,5 @@ def _holding(module: nn.Module, weight: torch.Tensor, bias: keras.Variable | Non
     return module
 
 
-def _tensor(values) -> torch.Tensor:
+def _tensor(values: Any) -> torch.Tensor:
     return torch.tensor(np.asarray(values.numpy() if hasattr(values, "numpy") else values, np.float32))

@@ -1,38 +1,33 @@
-"""One PGD step, beside PyTorch loops and cleverhans on the same network: `python -m benchmarks.pgd_step`."""
+"""One PGD step (forward, and the gradient to the input), beside PyTorch loops and cleverhans."""
 
 import argparse
 import math
-import time
 from collections.abc import Callable
+from functools import partial
 
-from roboc_cli.startup import load_tensorflow
+import keras
+import numpy as np
+import tensorflow as tf
+import torch
+from cleverhans.tf2.attacks.projected_gradient_descent import projected_gradient_descent
 
-load_tensorflow()
+from benchmarks import networks, timing
+from benchmarks.peers import TorchCopy, from_torch, to_torch, torch_pgd, torch_twin
+from roboc_keras import attacks, balls, forward, graph
 
-import keras  # noqa: E402
-import numpy as np  # noqa: E402
-import tensorflow as tf  # noqa: E402
-import torch  # noqa: E402
-from cleverhans.tf2.attacks.projected_gradient_descent import projected_gradient_descent  # noqa: E402
-
-from benchmarks.peers import from_torch, to_torch  # noqa: E402
-from benchmarks.torch_graph import TorchGraph  # noqa: E402
-from roboc_keras import attacks, balls, forward, graph, models  # noqa: E402
-
-EPSILON, STEP_SIZE = 8 / 255, 2 / 255
-NETWORKS = {"small_cnn": (28, 28, 1), "resnet32": (32, 32, 3)}
+EPSILON = 8 / 255
+DTYPES = ("float32", "bfloat16")
 
 Attack = Callable[[np.ndarray, np.ndarray], np.ndarray]
 
 
 def ours(model: keras.Model, steps: int, dtype: str) -> Attack:
     """The trainer's inner attack. The weights are live, and the batch size is free."""
-    attack = attacks.PGD(balls.Linf(EPSILON), steps=steps, step_size=STEP_SIZE, random_start=False)
-
+    attack = attacks.PGD(balls.Linf(EPSILON), steps=steps, step_size=EPSILON / 4, random_start=False)
     signature = [tf.TensorSpec(model.input_shape), tf.TensorSpec([None], tf.int64)]
 
     @tf.function(input_signature=signature, autograph=False)
-    def run(images, labels):
+    def run(images: tf.Tensor, labels: tf.Tensor) -> tf.Tensor:
         logits = forward.logits(model, dtype=dtype)
         return attack.maximise(
             lambda x: tf.nn.sparse_softmax_cross_entropy_with_logits(labels, logits(x)),
@@ -47,22 +42,14 @@ def cleverhans(model: keras.Model, steps: int) -> Attack:
     compiled = tf.function(model)
     settings = {"clip_min": 0.0, "clip_max": 1.0, "rand_init": False, "sanity_checks": False}
     return lambda images, labels: projected_gradient_descent(
-        compiled, tf.constant(images), EPSILON, STEP_SIZE, steps, np.inf, y=labels, **settings
+        compiled, tf.constant(images), EPSILON, EPSILON / 4, steps, np.inf, y=labels, **settings
     ).numpy()
 
 
-def pytorch(model: keras.Model, steps: int, tuned: bool, dtype: torch.dtype = torch.float32) -> Attack:
-    network = TorchGraph(model, tuned=tuned).to(dtype)
-
-    def run(images, labels):
-        clean = candidate = to_torch(images)
-        for _ in range(steps):
-            candidate = candidate.detach().requires_grad_()
-            logits = network(candidate.to(dtype)).float()
-            torch.nn.functional.cross_entropy(logits, torch.from_numpy(labels), reduction="sum").backward()
-            moved = candidate.detach() + STEP_SIZE * candidate.grad.sign()
-            candidate = moved.clamp(clean - EPSILON, clean + EPSILON).clamp(0, 1)
-        return from_torch(candidate)
+def pytorch(network: torch.nn.Module, steps: int, tuned: bool) -> Attack:
+    def run(images: np.ndarray, labels: np.ndarray) -> np.ndarray:
+        clean = to_torch(images)
+        return from_torch(torch_pgd(network, clean, torch.tensor(labels), clean, EPSILON, steps, tuned=tuned))
 
     return run
 
@@ -75,53 +62,49 @@ def operations_per_image(model: keras.Model) -> int:
     )
 
 
-def compare(name: str, batch_size: int, steps: int, repeats: int, clock: Callable[[], float]) -> None:
-    keras.utils.set_random_seed(0)
-    model = getattr(models, name)(NETWORKS[name])
-    rng = np.random.default_rng(0)
-    images = rng.uniform(size=(batch_size, *NETWORKS[name])).astype("float32")
-    labels = rng.integers(10, size=batch_size)
-    contenders = {
-        "roboc_keras, float32": ours(model, steps, "float32"),
-        "roboc_keras, bfloat16": ours(model, steps, "bfloat16"),
-        "PyTorch, untuned": pytorch(model, steps, tuned=False),
-        "PyTorch, tuned, float32": pytorch(model, steps, tuned=True),
-        "PyTorch, tuned, bfloat16": pytorch(model, steps, tuned=True, dtype=torch.bfloat16),
-        "cleverhans, compiled model": cleverhans(model, steps),
-    }
-    # This also compiles and warms up. Equal pixels show that all of them do the same job.
-    results = {label: attack(images, labels) for label, attack in contenders.items()}
-    seconds = dict.fromkeys(contenders, math.inf)
-    for _ in range(repeats):
-        for label, attack in contenders.items():
-            start = clock()
-            attack(images, labels)
-            seconds[label] = min(seconds[label], (clock() - start) / steps)
-    single, half = list(seconds.values())[:2]
-    for label, step in seconds.items():
-        rate = batch_size * operations_per_image(model) / step / 1e9
-        same = np.isclose(results[label], results["PyTorch, untuned"], atol=1e-5).mean()
-        ratios = f"{step / single:.2f} | {step / half:.2f}"
-        print(f"| {name} | {label} | {step * 1e3:.1f} | {rate:.0f} | {ratios} | {same:.1%} |", flush=True)
+def peak(dtype: str, side: int = 2048) -> float:
+    """Operations a second in a large matrix product, by the faster of the two frameworks."""
+    first, second = tf.ones((side, side), dtype), torch.ones((side, side), dtype=getattr(torch, dtype))
+    times = timing.race({"tf": lambda: (first @ first).numpy(), "torch": lambda: second @ second}, rounds=5)
+    return 2 * side**3 / min(times.values())
+
+
+def compare(name: str, batch_size: int, steps: int, peaks: dict[str, float]) -> None:
+    model = networks.built(name)
+    batch = networks.random_batch(model, batch_size)
+    contenders = {"untuned": pytorch(TorchCopy(model), steps, False), "cleverhans": cleverhans(model, steps)}
+    for dtype in DTYPES:
+        contenders[dtype] = ours(model, steps, dtype)
+        contenders[f"tuned {dtype}"] = pytorch(torch_twin(model).to(getattr(torch, dtype)), steps, True)
+    same = np.isclose(contenders["float32"](*batch), contenders["untuned"](*batch), atol=1e-5).mean()
+    if same < 0.8:
+        raise AssertionError(f"Only {same:.0%} of our pixels equal PyTorch's, so the jobs differ.")
+    times = timing.race({label: partial(attack, *batch) for label, attack in contenders.items()}, at_least=2)
+    for dtype in DTYPES:
+        step = times[dtype] / steps
+        rate = batch_size * operations_per_image(model) / step
+        peers = {"tuned PyTorch": times[f"tuned {dtype}"] / steps, "cleverhans": times["cleverhans"] / steps}
+        timing.row(
+            f"{name}, batch {batch_size}, {dtype}",
+            {timing.OURS: step, **peers},
+            *(f"{times[peer] / times[dtype]:.2f}×" for peer in ("untuned", "cleverhans")),
+            f"{rate / peaks[dtype]:.0%}",
+        )
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--networks", nargs="+", choices=list(NETWORKS), default=list(NETWORKS))
-    parser.add_argument("--batch_size", type=int, default=128)
-    parser.add_argument("--steps", type=int, default=5)
-    parser.add_argument("--repeats", type=int, default=3)
-    parser.add_argument("--one_core", action="store_true", help="one thread, timed by processor time")
+    default = ["small_cnn:8", "small_cnn:128", "resnet32:8", "resnet32:128", "resnet32_relu:128", "vgg:32"]
+    parser.add_argument("--cases", nargs="+", default=default, metavar="NETWORK:BATCH")
+    parser.add_argument("--steps", type=int, default=4)
     options = parser.parse_args()
-    if options.one_core:
-        torch.set_num_threads(1)
-        tf.config.threading.set_intra_op_parallelism_threads(1)
-        tf.config.threading.set_inter_op_parallelism_threads(1)
-    print("| Network | Loop | ms a step | GFLOP/s | ÷ ours, float32 | ÷ ours, bfloat16 | Pixels as untuned |")
-    print("|---|---|---|---|---|---|---|")
-    clock = time.process_time if options.one_core else time.perf_counter
-    for name in options.networks:
-        compare(name, options.batch_size, options.steps, options.repeats, clock)
+    peaks = {dtype: peak(dtype) for dtype in DTYPES}
+    print(
+        "Peak: " + ", ".join(f"{rate / 1e9:.0f} GFLOP/s in {dtype}" for dtype, rate in peaks.items()) + ".\n"
+    )
+    timing.header("To untuned PyTorch", "To cleverhans", "Of peak")
+    for name, batch_size in (case.split(":") for case in options.cases):
+        compare(name, int(batch_size), options.steps, peaks)
 
 
 if __name__ == "__main__":

@@ -4,11 +4,7 @@ python -m benchmarks.suites --model=trades_mnist.keras --dataset=mnist --example
 """
 
 import argparse
-import os
 import time
-
-os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
-os.environ.setdefault("TF_ENABLE_ONEDNN_OPTS", "1")
 
 import keras
 import numpy as np
@@ -21,7 +17,9 @@ from roboc_keras.balls import Ball, named
 from roboc_keras.evaluation import load_classifier
 
 
-def peer(classifier: keras.Model, images: np.ndarray, labels: np.ndarray, ball: Ball, flags) -> np.ndarray:
+def peer(
+    classifier: keras.Model, images: np.ndarray, labels: np.ndarray, ball: Ball, flags: argparse.Namespace
+) -> np.ndarray:
     suite = pyautoattack.AutoAttack(
         torch_twin(classifier), norm=ball.name.title(), eps=ball.epsilon, seed=flags.seed
     )
@@ -34,9 +32,10 @@ def peer(classifier: keras.Model, images: np.ndarray, labels: np.ndarray, ball: 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", help="a .keras file or a run; by default, the shipped Fashion-MNIST model")
-    parser.add_argument("--dataset", default="fashion_mnist_sample")
+    parser.add_argument("--dataset", default="fashion_mnist")
     parser.add_argument("--data_dir")
-    parser.add_argument("--examples", type=int, default=20)
+    parser.add_argument("--examples", type=int, default=500)
+    parser.add_argument("--skip", type=int, default=0, help="test images to pass over first")
     parser.add_argument("--norm", default="linf")
     parser.add_argument("--epsilon", type=float, default=0.3)
     parser.add_argument("--suites", nargs="+", default=["default", "autoattack"])
@@ -52,7 +51,8 @@ def main() -> None:
         return load_classifier(flags.model) if flags.model else rk.models.pretrained("fashion_mnist")
 
     test = rk.data.load(flags.dataset, data_dir=flags.data_dir, splits=("test",)).test
-    images, labels = rk.data.as_pixels(test.images[: flags.examples]), test.labels[: flags.examples]
+    chosen = slice(flags.skip, flags.skip + flags.examples)
+    images, labels = rk.data.as_pixels(test.images[chosen]), test.labels[chosen]
     ball, clock = named(flags.norm, flags.epsilon), time.process_time if flags.cpu_time else time.perf_counter
 
     results = {}

@@ -1,5 +1,7 @@
 """Agreement with other libraries on a published model. `benchmarks.attacks` makes the larger comparison."""
 
+from functools import partial
+
 import keras
 import numpy as np
 import pytest
@@ -13,6 +15,7 @@ from tests.attacks_support import lengths, linear, predicted, sample
 torch = pytest.importorskip("torch")
 foolbox = pytest.importorskip("foolbox")
 pyautoattack = pytest.importorskip("pyautoattack")
+pytest.importorskip("art")
 
 from benchmarks.attacks import Peers  # noqa: E402
 from benchmarks.peers import from_torch, to_torch, torch_twin  # noqa: E402
@@ -43,7 +46,7 @@ def assert_same_points(ball, ours, theirs, tolerance=0.02):
     assert np.quantile(lengths(ball, ours - theirs), 0.75, method="lower") <= tolerance * ball.epsilon
 
 
-@pytest.mark.parametrize("network", [models.small_cnn, models.strided_cnn])
+@pytest.mark.parametrize("network", [models.small_cnn, models.strided_cnn, partial(models.resnet32, depth=8)])
 def test_the_twin_has_the_same_logits(network):
     model = network((17, 20, 3))
     images, _ = sample(model, (17, 20, 3), 2)
@@ -85,6 +88,13 @@ def test_as_strong_as_cleverhans(ball, peers, digits):
     pair = attacks.PGD(ball, 4, random_start=False), attacks.CleverhansPGD(ball, 4)
     ours, theirs = (losses.margin(classifier(attack(classifier, *digits)), labels).numpy() for attack in pair)
     assert ours.mean() > theirs.mean() - 0.02
+
+
+def test_slide_climbs_higher_than_foolbox(peers, digits):
+    peer = foolbox.attacks.SparseL1DescentAttack(steps=50, rel_stepsize=0.05)
+    found = attacks.SLIDE(L1(10))(peers.classifier, *digits), peers.foolbox(L1(10), peer)["foolbox"](*digits)
+    ours, theirs = (losses.margin(peers.classifier(x), digits[1]).numpy() for x in found)
+    assert ours.mean() >= theirs.mean()
 
 
 @pytest.mark.parametrize("ball", [Linf(0.1), L2(0.5), L1(2)], ids=lambda ball: ball.name)
