@@ -67,7 +67,7 @@ def center_distance(features: Tensor, labels: Tensor, kernel: Tensor) -> Tensor:
     _check_label_shape(tuple(labels.shape), features.shape[0])
     labels = ops.reshape(labels, (-1,))
     valid = (labels >= 0) & (labels < classes) & (labels == ops.floor(labels))
-    _require(ops.all(valid), f"Labels must be whole numbers from 0 to {classes - 1}, the head's classes.")
+    valid = _required(valid, f"Labels must be whole numbers from 0 to {classes - 1}, the head's classes.")
     indices = ops.cast(ops.where(valid, labels, 0.0), "int32")
     targets = ops.transpose(ops.take(ops.convert_to_tensor(kernel, "float32"), indices, axis=1))
     distance = ops.mean(ops.square(ops.convert_to_tensor(features, "float32") - targets), axis=1)
@@ -95,15 +95,17 @@ def _check_label_shape(shape: tuple[int | None, ...], batch: int | None) -> None
         raise ValueError(f"Got {shape[0]} labels for {batch} rows of features. Give one for each.")
 
 
-def _require(condition: Tensor, message: str) -> None:
-    """Raise unless `condition` holds. `keras.ops` has no assertion, hence the look at the backend."""
+def _required(conditions: Tensor, message: str) -> Tensor:
+    """`conditions`, once all hold. `keras.ops` has no assertion, hence the look at the backend."""
     try:
-        holds = bool(condition)
+        holds = bool(ops.all(conditions))
     except TypeError:  # It is being traced, and has no value yet.
-        if keras.backend.backend() == "tensorflow":
-            import tensorflow as tf
+        if keras.backend.backend() != "tensorflow":
+            return conditions
+        import tensorflow as tf
 
-            tf.debugging.Assert(condition, [message])
-        return
+        with tf.control_dependencies([tf.debugging.Assert(ops.all(conditions), [message])]):
+            return tf.identity(conditions)
     if not holds:
         raise ValueError(message)
+    return conditions

@@ -93,3 +93,19 @@ def test_impossible_networks_are_refused():
         rk.models.resnet32(COLOUR, depth=33)
     with pytest.raises(ValueError, match="at least 16"):
         rk.models.small_cnn((8, 8, 1))
+
+
+@pytest.mark.parametrize(
+    ("choices", "relu", "rate"),
+    [({}, True, 0.015), ({"model": "mine.keras"}, False, 0.005), ({"recipe": "paper"}, False, 0.1)],
+)
+def test_only_our_resnets_get_the_settings_tuned_for_them(choices, relu, rate):
+    settings = recipes.resolve({"dataset": "cifar10", **choices}, (32, 32, 3))
+    assert (settings.relu, settings.learning_rate) == (relu, rate)
+
+
+def test_the_relu_resnet_has_features_of_either_sign():
+    model = rk.models.resnet32((8, 8, 3), depth=8, relu=True)
+    features = rk.encoder(model)(np.random.default_rng(0).random((2, 8, 8, 3))).numpy()
+    assert features.min() < 0 < features.max()
+    assert not any(isinstance(layer, keras.layers.PReLU) for layer in model.layers)

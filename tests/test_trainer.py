@@ -216,14 +216,23 @@ def test_a_share_of_the_batch_stands_for_all_of_it():
     assert losses[0] == pytest.approx(losses[1], rel=1e-5)
 
 
+@pytest.mark.parametrize("jit_compile", [False, True])
+def test_a_batch_out_of_range_changes_no_weight_and_no_optimizer_state(jit_compile):
+    images, labels = examples(4)
+    optimizer = keras.optimizers.AdamW(0.1, weight_decay=1.0)
+    trainer = trainer_of(linear_classifier(), optimizer=optimizer, compiled={"jit_compile": jit_compile})
+    for _ in range(5):  # A race would be lost only now and then.
+        with pytest.raises(tf.errors.InvalidArgumentError, match="Divide by 255"):
+            trainer.fit(tf.data.Dataset.from_tensors((images * 255, labels)), shuffle=False, verbose=0)
+    assert_same_weights(trainer.classifier, linear_classifier(), tolerance=0)
+    assert int(optimizer.iterations) == 0
+
+
 def test_bad_input_is_refused_with_its_cause():
     images, labels = examples(4)
     trainer = trainer_of(linear_classifier())
     with pytest.raises(ValueError, match="Divide by 255"):
         trainer.fit(images * 255, labels)
-    with pytest.raises(tf.errors.InvalidArgumentError, match="Divide by 255"):
-        trainer.fit(tf.data.Dataset.from_tensors((images * 255, labels)), shuffle=False, verbose=0)
-    assert_same_weights(trainer.classifier, linear_classifier(), tolerance=0)
     with pytest.raises(ValueError, match="without `loss`"):
         trainer.compile("adam", "mse")
     with pytest.raises(ValueError, match="with_orthogonal_head"):
@@ -242,3 +251,13 @@ def test_an_unbuilt_classifier_trains():
     losses = trainer_of(classifier).fit(*examples(6), epochs=2, verbose=0).history["loss"]
     assert classifier.input_shape == (None, *SHAPE)
     assert losses[1] < losses[0]
+
+
+def test_an_averaging_optimizer_leaves_its_average_in_the_classifier_that_is_saved(tmp_path):
+    optimizer = keras.optimizers.SGD(0.5, use_ema=True, ema_momentum=0.5)
+    plain, averaged = (trainer_of(linear_classifier(), optimizer=choice) for choice in (None, optimizer))
+    for trainer in (plain, averaged):
+        trainer.fit(*examples(8), batch_size=4, shuffle=False, verbose=0)
+    averaged.save(tmp_path / "model.keras")
+    assert_same_weights(keras.saving.load_model(tmp_path / "model.keras"), averaged.classifier, tolerance=0)
+    assert not np.allclose(plain.classifier.get_weights()[0], averaged.classifier.get_weights()[0])

@@ -70,6 +70,6 @@ class CleverhansPGD(_Cleverhans):
     def _call(self, logits_of: LogitsOf, images: tf.Tensor, **shared: Any) -> tf.Tensor:
         from cleverhans.tf2.attacks.projected_gradient_descent import projected_gradient_descent
 
-        wanted = even_step(self.ball, self.steps) if self.step_size is None else self.step_size
+        wanted = even_step(self.ball.epsilon, self.steps) if self.step_size is None else self.step_size
         step_size = min(wanted, self.ball.epsilon)
         return projected_gradient_descent(logits_of, images, eps_iter=step_size, nb_iter=self.steps, **shared)

@@ -53,7 +53,7 @@ class PGD(Attack):
     @property
     def _default_schedule(self) -> tuple[float, float]:
         if self.ball.name == "linf":
-            return even_step(self.ball, self.steps), 0.0
+            return even_step(self.ball.epsilon, self.steps), 0.0
         first = max(5 / (self.steps + 1), 0.5) * self.ball.epsilon
         return first, first / self.steps
 
@@ -87,7 +87,7 @@ class PGD(Attack):
         if self.random_start and "candidate" not in rows:
             rows["candidate"] = self.ball.random_start(rows["images"], stateless_seed(random)).numpy()
         start = rows.setdefault("candidate", rows["images"])
-        settings = {"ball": self._geometry, "schedule": np.float32(self.schedule), "loss": self.loss}
+        settings = {"ball": self._geometry, "schedule": np.array(self.schedule), "loss": self.loss}
         if self.early_stop:
             return search(victim, _step_or_stop, {**rows, "best": start}, self.steps + 1, **settings)
         return victim.map(_all_steps, rows, steps=self.steps, **settings)["candidate"]
@@ -138,7 +138,7 @@ class DensePGD(PGD):
 
     @property
     def _default_schedule(self) -> tuple[float, float]:
-        return even_step(self.ball, self.steps), 0.0
+        return even_step(self.ball.epsilon, self.steps), 0.0
 
     @property
     def _geometry(self) -> Ball:
@@ -158,9 +158,9 @@ class _DenseL2(_Dense, L2): ...
 class _DenseL1(_Dense, L1): ...
 
 
-def even_step(ball: Ball, steps: int) -> float:
+def even_step(epsilon: float, steps: int) -> float:
     """A length with which `steps` steps can cross the ball."""
-    return 2.5 * ball.epsilon / steps
+    return 2.5 * epsilon / steps
 
 
 def _ascend(

@@ -5,10 +5,9 @@ import shutil
 from pathlib import Path
 from typing import Any, Self
 
-import filelock
-
 from roboc_keras.evaluation.journal import digest
 from roboc_keras.evaluation.report import Report
+from roboc_keras.files import acquired_lock
 
 # The digests say what was evaluated, wherever it is kept now, and a batch size changes only random draws.
 _INCIDENTAL = ("model", "dataset", "batch_size")
@@ -22,16 +21,10 @@ class ReportFolder:
         self.path, self.settings = path, settings
         self._defining = {name: value for name, value in settings.items() if name not in _INCIDENTAL}
         self.checkpoints = path / f".unfinished-{digest(self._defining)[:12]}"
-        self._lock = filelock.FileLock(path / ".report.lock", blocking=False)
 
     def __enter__(self) -> Self:
-        self.path.mkdir(parents=True, exist_ok=True)
-        try:
-            self._lock.acquire()
-        except filelock.Timeout:
-            raise ValueError(
-                f"Another evaluation is writing to {self.path}. Choose another folder."
-            ) from None
+        refusal = f"Another evaluation is writing to {self.path}. Choose another folder."
+        self._lock = acquired_lock(self.path / ".report.lock", refusal)
         return self
 
     def __exit__(self, *_: object) -> None:

@@ -10,12 +10,13 @@ from roboc_keras.evaluation.report import Column
 from roboc_keras.evaluation.search import Search
 
 LOSS = "plain_ce"
-_BUDGETS = {"l1": (10.0, 12.0), "l2": (2.0, 0.5), "linf": (0.3, 8 / 255)}
+BUDGETS = {"l1": (10.0, 12.0), "l2": (2.0, 0.5), "linf": (0.3, 8 / 255)}
+"""By norm, ε on Fashion-MNIST and on CIFAR-10."""
 
 
 def budget(norm: str, channels: int) -> float:
     """The paper's epsilon: that of Fashion-MNIST for grey images, and that of CIFAR-10 for colour."""
-    grey, colour = _BUDGETS[norm]
+    grey, colour = BUDGETS[norm]
     return grey if channels == 1 else colour
 
 
@@ -26,7 +27,7 @@ def columns(search: Search, search_in: Callable[[Ball], Search]) -> tuple[Column
     """
     channels = search.images.shape[-1]
     found: list[Column] = []
-    for norm in _BUDGETS:
+    for norm in BUDGETS:
         ball = named(norm, budget(norm, channels))
         found += _columns_of(search if norm == search.ball.name else search_in(ball), grey=channels == 1)
     return tuple(sorted(found, key=lambda column: column.name == "worst case"))

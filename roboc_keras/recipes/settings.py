@@ -6,6 +6,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from roboc_keras.attacks.pgd import even_step
+from roboc_keras.evaluation.paper import BUDGETS
 from roboc_keras.recipes.methods import METHODS
 
 
@@ -66,7 +68,6 @@ _COLUMNS: dict[str, dict[str, Any]] = {
     "mnist": {"alpha": 0.3},
     "cifar": {"alpha": 0.15, "model": "resnet32"},
 }
-_EPSILON = {"mnist": {"linf": 0.3, "l2": 2.0, "l1": 10.0}, "cifar": {"linf": 8 / 255, "l2": 0.5, "l1": 12.0}}
 _PAPER = {"optimizer": "sgd", "learning_rate": 0.1}
 _FAST = {"optimizer": "adamw", "weight_decay": 0.02, "warm_start": True, "natural_share": 0.25}
 _RECIPES: dict[str, dict[str, dict[str, Any]]] = {
@@ -97,7 +98,7 @@ def resolve(
     """Fill in what `choices`, a subset of the fields of `Settings`, leaves to the recipe."""
     chosen = {"recipe": "fast", "method": "orthogonal", "norm": "linf"} | choices
     column = "mnist" if tuple(image_shape) == (28, 28, 1) else "cifar"
-    for name, known in (("recipe", _RECIPES), ("method", METHODS), ("norm", _EPSILON[column])):
+    for name, known in (("recipe", _RECIPES), ("method", METHODS), ("norm", BUDGETS)):
         if chosen[name] not in known:
             raise ValueError(f"`{name}` must be one of {', '.join(known)}, not {chosen[name]!r}.")
 
@@ -106,9 +107,8 @@ def resolve(
         if name in chosen and not method.takes(name):
             users = ", ".join(key for key, other in METHODS.items() if other.takes(name))
             raise ValueError(f"The method {chosen['method']} has no `{name}`. That is a weight of {users}.")
-    values: dict[str, Any] = (
-        _COLUMNS[column] | _RECIPES[chosen["recipe"]][column] | {"epsilon": _EPSILON[column][chosen["norm"]]}
-    )
+    epsilon = BUDGETS[chosen["norm"]][column == "cifar"]
+    values: dict[str, Any] = _COLUMNS[column] | _RECIPES[chosen["recipe"]][column] | {"epsilon": epsilon}
     if chosen["recipe"] == "fast":
         model = chosen.get("model", values["model"])
         suits = model in ("strided_cnn", "small_cnn") or own_model_suits_bounds
@@ -132,7 +132,7 @@ def resolve(
 
 def attack_step(steps: int) -> float:
     """A step size, in units of ε, with which `steps` steps can cross the ball."""
-    return min(1.0, 2.5 / steps)
+    return min(1.0, even_step(1.0, steps))
 
 
 def _check(settings: Settings) -> None:

@@ -11,7 +11,7 @@ import keras
 import tensorflow as tf
 
 from roboc_keras import serving
-from roboc_keras.files import replacing, write_json
+from roboc_keras.files import acquired_lock, replacing, write_json
 
 FORMAT_VERSION = 1
 _CONTENTS = ("checkpoints", "saved_model", "tensorboard", "history.csv", "model.keras", "config.json")
@@ -36,8 +36,7 @@ class RunFolder:
     def __init__(self, path: Path):
         self.path = path
         self.checkpoints = path / "checkpoints"
-        # The system releases this lock when the process dies, however it dies.
-        self._lock = filelock.FileLock(path / ".lock", blocking=False)
+        self._lock: filelock.BaseFileLock | None = None
 
     def claim(self, config: dict[str, Any], overwrite: bool) -> dict[str, Any]:
         """Lock the folder for the run that `config` describes, and return the config to run under.
@@ -45,13 +44,9 @@ class RunFolder:
         That is the stored one if this is the same run, unfinished, even with `overwrite`: typing a
         command again after a crash must not cost its progress.
         """
-        self.path.mkdir(parents=True, exist_ok=True)
-        try:
-            self._lock.acquire()
-        except filelock.Timeout:
-            raise ValueError(
-                f"Another process is training in {self.path}. Choose another --output_dir."
-            ) from None
+        self._lock = acquired_lock(
+            self.path / ".lock", f"Another process is training in {self.path}. Choose another --output_dir."
+        )
         config = json.loads(json.dumps({"format_version": FORMAT_VERSION, "finished": False, **config}))
         if any((self.path / name).exists() for name in _CONTENTS):
             try:
@@ -66,7 +61,8 @@ class RunFolder:
         return config
 
     def release(self) -> None:
-        self._lock.release()
+        if self._lock:
+            self._lock.release()
 
     def clear(self) -> None:
         """Delete what a run writes, and nothing else."""

@@ -95,6 +95,8 @@ class AdversarialTrainer(ReplicatedModel):
     ) -> Any:
         """As in Keras. Arrays are checked first, and are read a batch at a time."""
         if y is None:
+            if self.jit_compile and isinstance(x, tf.data.Dataset):  # XLA drops the step's own check.
+                x = x.map(_with_images_in_range)
             return super().fit(x, y, batch_size, *args, **kwargs)
         images, labels = inputs.checked(x, y)
         with self.distribute_strategy.scope():
@@ -185,14 +187,7 @@ class AdversarialTrainer(ReplicatedModel):
         images, labels, weights = keras.utils.unpack_x_y_sample_weight(data)
         images, indices = _split_indices(images)
         self._build_classifier(images.shape)
-        images, labels = tf.cast(images, tf.float32), _class_indices(labels)
-        in_range = tf.debugging.Assert(
-            tf.reduce_all((images >= 0) & (images <= 1)),
-            ["`images` must lie in [0, 1]. Divide by 255, and normalise inside the model."],
-        )
-        # Without this edge the check races the step, and a refused batch may still reach the weights.
-        with tf.control_dependencies([in_range]):
-            images = tf.identity(images)
+        images, labels = _in_range(images), _class_indices(labels)
         weights = (
             tf.ones(tf.shape(labels)) if weights is None else tf.reshape(tf.cast(weights, tf.float32), [-1])
         )
@@ -217,7 +212,7 @@ class AdversarialTrainer(ReplicatedModel):
             return images
         attack = self.attack
         if self.warm_start and attack.steps < COLD_STEPS:
-            attack = replace(attack, steps=COLD_STEPS, step_size=even_step(attack.ball, COLD_STEPS))
+            attack = replace(attack, steps=COLD_STEPS, step_size=even_step(attack.ball.epsilon, COLD_STEPS))
         return attack.maximise(self._attack_loss(images, labels, precision), images, seed=seed, radius=radius)
 
     def _attack_warm(
@@ -269,6 +264,22 @@ class AdversarialTrainer(ReplicatedModel):
 
 def _split_indices(images: Any) -> tuple[tf.Tensor, tf.Tensor | None]:
     return (images[0], images[1]) if isinstance(images, tuple | list) else (images, None)
+
+
+def _in_range(images: tf.Tensor) -> tf.Tensor:
+    """`images` as float32. Whatever uses the result waits for the check, so a bad batch changes nothing."""
+    images = tf.cast(images, tf.float32)
+    check = tf.debugging.Assert(
+        tf.reduce_all((images >= 0) & (images <= 1)),
+        ["`images` must lie in [0, 1]. Divide by 255, and normalise inside the model."],
+    )
+    with tf.control_dependencies([check]):
+        return tf.identity(images)
+
+
+def _with_images_in_range(images: Any, *rest: tf.Tensor) -> tuple[Any, ...]:
+    images, indices = _split_indices(images)
+    return _in_range(images) if indices is None else (_in_range(images), indices), *rest
 
 
 def _class_indices(labels: tf.Tensor) -> tf.Tensor:
