@@ -136,6 +136,7 @@ def main() -> None:
     parser.add_argument(
         "--budget", type=float, default=0.2, help="scales the long attacks' steps and queries"
     )
+    parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--cpu_time", action="store_true", help="time the process, for a busy machine")
     flags = parser.parse_args()
 
@@ -152,19 +153,22 @@ def main() -> None:
     def measured(run: Run) -> tuple[float, float]:
         started = clock()
         adversarial = run(images, labels)
-        return clock() - started, accuracy(classifier, adversarial, labels)
+        seconds = clock() - started
+        if seconds < 1:  # Much of so short a run is oneDNN building kernels for a new batch size.
+            seconds = min(timing.seconds(partial(run, images, labels), clock) for _ in range(2))
+        return seconds, accuracy(classifier, adversarial, labels)
 
     print(f"{len(images)} images, clean accuracy {accuracy(classifier, images, labels):.1f}%.")
     print("Times in TensorFlow leave out compiling, which is paid once. The last column gives ours.\n")
     timing.header("Accuracy: ours", "Strongest peer", "Compiling")
-    for attack, rivals in pairings(Peers(classifier), *balls, flags.budget):
+    for attack, rivals in pairings(Peers(classifier, flags.seed), *balls, flags.budget):
         if not re.search(flags.only, job := f"{attack.ball.name} {attack.name}"):
             continue
         warm_up = partial(_briefly(attack), classifier, images[:2], labels[:2])
         compiling = timing.seconds(warm_up, clock) - timing.seconds(warm_up, clock)
         if "cleverhans" in rivals:
             rivals["cleverhans"](images[:2], labels[:2])
-        results = {timing.OURS: partial(attack, classifier), **rivals}
+        results = {timing.OURS: partial(attack, classifier, seed=flags.seed), **rivals}
         times, scores = zip(*map(measured, results.values()), strict=True)
         cells = f"{scores[0]:.1f}", f"{min(scores[1:]):.1f}", f"{max(compiling, 0):.1f} s"
         timing.row(job, dict(zip(results, times, strict=True)), *cells)
