@@ -59,6 +59,7 @@ def write_npz(path: Path, count: int) -> Path:
 
 def write_tfds(root: Path, count: int) -> str:
     class Thumbnails(tfds.core.GeneratorBasedBuilder):
+        __module__ = "benchmarks"  # TFDS looks for the builder's package, and `__main__` is none.
         VERSION = tfds.core.Version("1.0.0")
 
         def _info(self) -> tfds.core.DatasetInfo:

@@ -28,10 +28,10 @@ def orthonormal(width: int, classes: int) -> np.ndarray:
 def sylvester(order: int, count: int) -> np.ndarray:
     """The first `count` columns of M ← [[M, −M], [M, M]], as int8 signs; `order` is a power of two."""
     signs = np.ones((1, 1), np.int8)
-    while len(signs) < order:
+    while len(signs) < min(order, count):
         more = signs[:, : count - signs.shape[1]]
-        signs = np.block([[signs, -more], [signs, more]])
-    return signs
+        signs = np.concatenate([np.concatenate([signs, half], axis=1) for half in (-more, more)])
+    return np.tile(signs, (order // len(signs), 1))  # Further doublings add no column.
 
 
 @functools.cache

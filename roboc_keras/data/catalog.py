@@ -131,7 +131,11 @@ class _Stored:
         self.state = stamp(Path(builder.data_dir) / "dataset_info.json")
 
     def is_labelled(self) -> bool:
-        return self.count > 0 and next(self._column(self.label_key))[0] >= 0
+        def first_label() -> Iterator[np.ndarray]:
+            yield next(self._column(self.label_key))[:1]
+
+        # Cached, because starting TFDS's pipeline takes longer than all else in a repeated load.
+        return self.count > 0 and cached((self.identity, "first label"), self.state, 1, first_label)[0] >= 0
 
     def natural_shape(self) -> tuple[int, ...]:
         declared = self.builder.info.features[self.image_key].shape
