@@ -54,7 +54,7 @@ def plot(figure: Figure, rows: list[Row]) -> None:
     }
     for shift, (key, (label, colour)) in enumerate(bars.items()):
         axes.bar(places + 0.21 * (shift - 1.5), study.column(rows, key), 0.21, label=label, color=colour)
-    axes.set_xticks(places, [row["method"].replace(", ", ",\n").replace(" r", "\nr") for row in rows], size=9)
+    axes.set_xticks(places, [row["method"].replace(", ", "\n").replace(" r", "\nr") for row in rows], size=9)
     axes.set(ylabel="Accuracy, %", ylim=(0, 100))
     figure.legend(loc="outside upper center", ncols=4, frameon=False)
 

@@ -3,6 +3,7 @@
 Always at the paper's size: the first 2,000 images, 10 epochs at rate 0.1, and the mean of 5 seeds.
 """
 
+import itertools
 from collections.abc import Iterator
 
 import keras
@@ -15,7 +16,7 @@ from experiments import study
 from experiments.study import Budget, Row
 
 HEADS = {"Orthogonal": rk.OrthogonalDense, "MMC": rk.layers.MaxMahalanobisDense}
-POWERS, SEEDS, IMAGES, EPOCHS = range(4, 11), 5, 2000, 10
+POWERS, SEEDS, IMAGES, EPOCHS, RATE = range(4, 11), 5, 2000, 10, 0.1
 
 
 def shrunk(split: rk.data.Split, count: int | None = None) -> tuple[np.ndarray, np.ndarray]:
@@ -27,31 +28,42 @@ def measure(budget: Budget) -> Iterator[Row]:
     dataset = rk.data.load(budget.dataset, data_dir=budget.data_dir)
     splits = {"train": shrunk(dataset.train, IMAGES), "test": shrunk(dataset.test, budget.examples)}
 
-    def accuracies(kind: type[rk.layers.CenterDense], width: int, seed: int) -> list[float]:
-        keras.utils.set_random_seed(seed)
-        head, inputs = kind(dataset.classes), keras.Input(splits["train"][0].shape[1:])
-        classifier = keras.Sequential([inputs, keras.layers.Dense(width), head])
+    for (name, kind), power in itertools.product(HEADS.items(), POWERS):
+        dense, head = keras.layers.Dense(2**power), kind(dataset.classes)
+        classifier = keras.Sequential([keras.Input(splits["train"][0].shape[1:]), dense, head])
         encoder = rk.encoder(classifier)
-        encoder.compile(keras.optimizers.SGD(0.1, momentum=0.9), rk.CompactnessLoss(head))
-        encoder.fit(*splits["train"], batch_size=128, epochs=EPOCHS, verbose=0)
-        return [
-            np.mean(np.argmax(classifier(images), axis=1) == labels) for images, labels in splits.values()
-        ]
+        encoder.compile(keras.optimizers.SGD(momentum=0.9), rk.CompactnessLoss(head))
+        # Summing the squares in place of averaging them is the same as a rate 2^T times as high.
+        for loss, rate in (("mean", RATE), ("sum", RATE * 2**power)):
+            scores = []
+            for seed in range(SEEDS):
+                restart(encoder, rate, seed)
+                encoder.fit(*splits["train"], batch_size=128, epochs=EPOCHS, verbose=0)
+                scores.append([np.mean(np.argmax(classifier(x), axis=1) == y) for x, y in splits.values()])
+            means = dict(zip(splits, map(study.percent, np.mean(scores, axis=0)), strict=True))
+            yield {"loss": loss, "head": name, "T": power, **means}
 
-    for name, kind in HEADS.items():
-        for power in POWERS:
-            means = np.mean([accuracies(kind, 2**power, seed) for seed in range(SEEDS)], axis=0)
-            yield {"head": name, "T": power, **dict(zip(splits, map(study.percent, means), strict=True))}
+
+def restart(encoder: keras.Model, rate: float, seed: int) -> None:
+    """Fresh weights and momentum in the same variables, so that the compiled step serves every run."""
+    keras.utils.set_random_seed(seed)
+    kernel, bias = encoder.trainable_weights
+    for variable in (bias, *encoder.optimizer.variables):
+        variable.assign(keras.ops.zeros_like(variable))
+    kernel.assign(keras.initializers.GlorotUniform(seed)(kernel.shape))
+    encoder.optimizer.learning_rate = rate
 
 
 def plot(figure: Figure, rows: list[Row]) -> None:
     panels = figure.subplots(1, 2, sharey=True)
-    for axes, split in zip(panels, ("train", "test"), strict=True):
-        for (head, points), style in zip(study.grouped(rows, "head").items(), ("o-", "x--"), strict=True):
-            axes.plot(study.column(points, "T"), study.column(points, split), style, label=head)
-        axes.set(title=split.title(), xlabel="T, for 2^T features")
+    for axes, (loss, of_loss) in zip(panels, study.grouped(rows, "loss").items(), strict=True):
+        for (head, points), colour in zip(study.grouped(of_loss, "head").items(), ("C0", "C1"), strict=True):
+            for split, style in (("train", "o-"), ("test", "x--")):
+                powers, accuracies = study.column(points, "T"), study.column(points, split)
+                axes.plot(powers, accuracies, style, color=colour, label=f"{head}, {split}")
+        axes.set(title=f"The loss as a {loss} over features", xlabel="T, for 2^T features")
     panels[0].set_ylabel("Accuracy, %")
-    panels[0].legend(frameon=False)
+    panels[1].legend(frameon=False)
 
 
 if __name__ == "__main__":
