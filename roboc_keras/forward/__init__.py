@@ -7,7 +7,7 @@ from roboc_keras import graph
 from roboc_keras.forward.batches import never_empty
 from roboc_keras.forward.lowering import lower, without_softmax
 from roboc_keras.forward.operations import Function, Opaque, Step, Unbounded
-from roboc_keras.forward.rewrites import embedded, optimised, shortened
+from roboc_keras.forward.rewrites import embedded, optimised, shortened, with_stock_gradients
 
 __all__ = ["forward", "frozen_logits", "logits"]
 
@@ -38,9 +38,13 @@ def logits(model: keras.Model, *, dtype: str = "float32", training: bool = False
     return lambda images: traced(images) if tf.executing_eagerly() else run(images)
 
 
-def frozen_logits(model: keras.Model) -> Function:
-    """As `logits`, for export: call this eagerly, and any graph of the result keeps the present weights."""
+def frozen_logits(model: keras.Model, *, in_branch: bool = False) -> Function:
+    """As `logits`, for export: call this eagerly, and any graph of the result keeps the present weights.
+
+    Set `in_branch` to call the result inside a `tf.cond`.
+    """
     folded = shortened(without_softmax(lower(graph.calls(model))))
+    folded = with_stock_gradients(folded) if in_branch else folded
 
     def run(images: tf.Tensor) -> tf.Tensor:
         steps = optimised(embedded(folded), "float32")

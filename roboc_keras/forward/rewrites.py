@@ -7,6 +7,7 @@ from functools import partial
 
 import tensorflow as tf
 
+from roboc_keras.forward.convolution import Convolution
 from roboc_keras.forward.operations import (
     Activation,
     Affine,
@@ -17,6 +18,7 @@ from roboc_keras.forward.operations import (
     Step,
     Unbounded,
 )
+from roboc_keras.forward.pooling import Pooling
 from roboc_keras.layers import CenterDense
 
 
@@ -40,6 +42,20 @@ def embedded(steps: list[Step]) -> list[Step]:
     oneDNN then lays each kernel out once and not at every call, and a known slope can use a fused operation.
     """
     return [replace(step, operation=_embedded(step.operation)) for step in steps]
+
+
+def with_stock_gradients(steps: list[Step]) -> list[Step]:
+    """`steps` without our faster gradients, which a loaded SavedModel cannot take inside a `tf.cond`."""
+    return [replace(step, operation=_plain(step.operation)) for step in steps]
+
+
+def _plain(operation: Operation) -> Operation:
+    match operation:
+        case Linear(product=Convolution() as convolution):
+            return replace(operation, product=convolution.plain)
+        case MaxPool(function=Pooling() as pooling):
+            return MaxPool(pooling.plain)
+    return operation
 
 
 def _embedded(operation: Operation) -> Operation:

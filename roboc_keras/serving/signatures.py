@@ -57,13 +57,13 @@ def _fastest(classifier: keras.Model, image_shape: tuple[Any, ...]) -> Callable[
     if classifier.count_params() > _MOST_FROZEN_WEIGHTS:
         return logits(classifier)
     pruned = classifier if None in image_shape else without_dead_units(classifier, image_shape)
-    frozen, whole = frozen_logits(pruned), logits(classifier)
     if pruned is classifier:
-        return frozen
+        return frozen_logits(classifier)
+    narrow, whole = (frozen_logits(model, in_branch=True) for model in (pruned, classifier))
     # The units are proved dead for pixels in [0, 1] alone.
     return lambda images: tf.cond(
         tf.reduce_all(tf.equal(clip(images), images)),
-        lambda: frozen(images),
+        lambda: narrow(images),
         lambda: whole(images),
     )
 

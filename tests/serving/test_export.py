@@ -187,11 +187,10 @@ def test_a_subclassed_model_exports_without_certificates(tmp_path):
 
 
 def test_dead_units_are_skipped_without_changing_any_logit_or_gradient(tmp_path):
-    model = keras.Sequential(
-        [keras.Input((2, 2, 2)), layers.Flatten(), layers.Dense(40, "relu"), layers.Dense(3)]
-    )
-    model.layers[1].bias.assign(np.where(np.arange(40) < 30, -5.0, 0.1))
-    assert pruning.without_dead_units(model, (2, 2, 2)).layers[1].units == 10
+    body = [layers.Conv2D(40, 1, activation="relu"), layers.MaxPooling2D(), layers.Flatten()]
+    model = keras.Sequential([keras.Input((2, 2, 2)), *body, layers.Dense(3)])
+    model.layers[0].bias.assign(np.where(np.arange(40) < 30, -1.0, 0.5))
+    assert pruning.without_dead_units(model, (2, 2, 2)).layers[0].filters == 10
     loaded = tf.saved_model.load(str(rk.export(model, tmp_path)))
     serve = loaded.signatures["serving_default"]
     for top in (1, 50):  # Beyond [0, 1] the dead units wake up.
@@ -201,6 +200,9 @@ def test_dead_units_are_skipped_without_changing_any_logit_or_gradient(tmp_path)
             served, direct = serve(images=images)["logits"], model(images)
         np.testing.assert_allclose(served, direct, atol=1e-4)
         np.testing.assert_allclose(tape.gradient(served, images), tape.gradient(direct, images), atol=1e-4)
+    attack, batch = rk.attacks.PGD(rk.Linf(0.1), 2), (images / 50, [0] * 5)
+    saved = rk.evaluation.load_classifier(tmp_path)
+    np.testing.assert_allclose(attack(saved, *batch), attack(model, *batch), atol=1e-6)
 
 
 def test_frozen_prelu_slopes_of_any_size_give_the_same_logits(tmp_path):
