@@ -69,7 +69,7 @@ def test_autoattack_in_l1_has_five_restarts_and_five_targets():
 
 
 def test_paper_prints_a_row_of_table_5(unbounded, monkeypatch):
-    monkeypatch.setattr(paper, "_BUDGETS", {"l1": (0.2, 0), "l2": (0.09, 0), "linf": (0.3, 0)})
+    monkeypatch.setattr(paper, "BUDGETS", {"l1": (0.2, 0), "l2": (0.09, 0), "linf": (0.3, 0)})
     monkeypatch.setattr(
         autoattack, "standard", lambda ball: [attacks.APGD(ball, 10), attacks.Square(ball, 5)]
     )
