@@ -228,6 +228,27 @@ def test_a_batch_out_of_range_changes_no_weight_and_no_optimizer_state(jit_compi
     assert int(optimizer.iterations) == 0
 
 
+@pytest.mark.parametrize("steps_per_execution", [1, 2])
+def test_xla_lets_no_batch_out_of_range_through_any_entry(steps_per_execution):
+    images, labels = examples(4)
+    bad = 255 * images, labels
+    compiled = {"jit_compile": True, "steps_per_execution": steps_per_execution}
+    trainer = trainer_of(linear_classifier(), compiled=compiled)
+    quiet = {"shuffle": False, "verbose": 0}
+    for entry in (
+        lambda: trainer.evaluate(*bad, verbose=0),
+        lambda: trainer.test_on_batch(*bad),
+        lambda: trainer.train_on_batch(*bad),
+        lambda: trainer.fit((bad for _ in range(4)), **quiet),
+    ):
+        with pytest.raises(tf.errors.InvalidArgumentError, match="Divide by 255"):
+            entry()
+    assert_same_weights(trainer.classifier, linear_classifier(), tolerance=0)
+    np.testing.assert_allclose(trainer.predict(bad[0], verbose=0), trainer.classifier(bad[0]), rtol=1e-4)
+    with pytest.raises(tf.errors.InvalidArgumentError, match="Divide by 255"):
+        trainer.fit(images, labels, validation_data=tf.data.Dataset.from_tensors(bad), **quiet)
+
+
 def test_bad_input_is_refused_with_its_cause():
     images, labels = examples(4)
     trainer = trainer_of(linear_classifier())

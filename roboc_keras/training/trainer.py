@@ -1,5 +1,6 @@
 """Adversarial training as an ordinary Keras model."""
 
+from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
@@ -95,8 +96,6 @@ class AdversarialTrainer(ReplicatedModel):
     ) -> Any:
         """As in Keras. Arrays are checked first, and are read a batch at a time."""
         if y is None:
-            if self.jit_compile and isinstance(x, tf.data.Dataset):  # XLA drops the step's own check.
-                x = x.map(_with_images_in_range)
             return super().fit(x, y, batch_size, *args, **kwargs)
         images, labels = inputs.checked(x, y)
         with self.distribute_strategy.scope():
@@ -182,6 +181,19 @@ class AdversarialTrainer(ReplicatedModel):
         return self._log(
             losses[:examples], labels[:examples], logits[:examples], weights[:examples], *reported
         )
+
+    def _autoconvert_optionals(self, step: Callable[[Any], Any]) -> Callable[[Any], Any]:
+        """XLA drops the check in `_unpack`. This is Keras's only hook just outside a compiled step."""
+
+        def checked_step(data: Any) -> Any:
+            images, labels, _ = keras.utils.unpack_x_y_sample_weight(data)
+            if labels is None:  # From `predict`, which is the classifier's own.
+                return step(data)
+            shares = self.distribute_strategy.experimental_local_results(_split_indices(images)[0])
+            with tf.control_dependencies([_in_range(share) for share in shares]):
+                return step(data)
+
+        return super()._autoconvert_optionals(checked_step if self.jit_compile else step)
 
     def _unpack(self, data: Any) -> tuple[tf.Tensor, tf.Tensor, tf.Tensor, tf.Tensor | None]:
         images, labels, weights = keras.utils.unpack_x_y_sample_weight(data)
@@ -275,11 +287,6 @@ def _in_range(images: tf.Tensor) -> tf.Tensor:
     )
     with tf.control_dependencies([check]):
         return tf.identity(images)
-
-
-def _with_images_in_range(images: Any, *rest: tf.Tensor) -> tuple[Any, ...]:
-    images, indices = _split_indices(images)
-    return _in_range(images) if indices is None else (_in_range(images), indices), *rest
 
 
 def _class_indices(labels: tf.Tensor) -> tf.Tensor:
