@@ -6,7 +6,6 @@ python -m benchmarks.attacks --model=trades_mnist.keras --dataset=mnist --data_d
 import argparse
 import dataclasses
 import re
-import time
 from collections.abc import Callable, Iterator
 from functools import partial
 
@@ -18,8 +17,7 @@ import numpy as np
 import pyautoattack
 import torch
 
-import roboc_keras as rk
-from benchmarks import timing
+from benchmarks import subject, timing
 from benchmarks.peers import from_torch, to_torch, torch_twin
 from roboc_keras import attacks
 from roboc_keras.attacks.victim import BATCH_SIZE
@@ -115,10 +113,6 @@ def pairings(
         yield attacks.Square(ball, queries), peers.autoattack(ball, "square", n_queries=queries)
 
 
-def accuracy(classifier: keras.Model, adversarial: np.ndarray, labels: np.ndarray) -> float:
-    return 100 * float(np.mean(classifier.predict(adversarial, verbose=0).argmax(axis=1) == labels))
-
-
 def _steps(steps: int) -> dict[str, int]:
     """pyautoattack derives APGD's schedule from its steps only when it is constructed."""
     shares = {"n_iter": 100, "n_iter_orig": 100, "n_iter_2": 22, "n_iter_min": 6, "size_decr": 3}
@@ -127,28 +121,17 @@ def _steps(steps: int) -> dict[str, int]:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--model", help="a .keras file; by default, the shipped Fashion-MNIST model")
-    parser.add_argument("--dataset", default="fashion_mnist_sample")
-    parser.add_argument("--data_dir")
-    parser.add_argument("--examples", type=int, default=128)
+    subject.add_flags(parser, "fashion_mnist_sample", 128)
     parser.add_argument("--epsilons", type=float, nargs=3, default=(0.3, 2, 10), metavar=("LINF", "L2", "L1"))
     parser.add_argument("--only", default="", help="a regular expression on rows such as 'linf apgd-t'")
     parser.add_argument(
         "--budget", type=float, default=0.2, help="scales the long attacks' steps and queries"
     )
-    parser.add_argument("--seed", type=int, default=0)
-    parser.add_argument("--cpu_time", action="store_true", help="time the process, for a busy machine")
     flags = parser.parse_args()
 
-    classifier = (
-        keras.saving.load_model(flags.model) if flags.model else rk.models.pretrained("fashion_mnist")
-    )
-    test = rk.data.load(flags.dataset, data_dir=flags.data_dir, splits=("test",)).test
-    images, labels = rk.data.as_pixels(test.images[: flags.examples]), test.labels[: flags.examples]
+    classifier, clock = subject.classifier(flags), subject.fair_clock(flags)
+    images, labels = subject.examples(flags)
     balls = [ball(epsilon) for ball, epsilon in zip((Linf, L2, L1), flags.epsilons, strict=True)]
-    if flags.cpu_time:
-        torch.set_num_threads(1)  # Its idle threads spin, which would count against it.
-    clock = time.process_time if flags.cpu_time else time.perf_counter
 
     def measured(run: Run) -> tuple[float, float]:
         started = clock()
@@ -156,9 +139,9 @@ def main() -> None:
         seconds = clock() - started
         if seconds < 1:  # Much of so short a run is oneDNN building kernels for a new batch size.
             seconds = min(timing.seconds(partial(run, images, labels), clock) for _ in range(2))
-        return seconds, accuracy(classifier, adversarial, labels)
+        return seconds, 100 * subject.accuracy(classifier, adversarial, labels)
 
-    print(f"{len(images)} images, clean accuracy {accuracy(classifier, images, labels):.1f}%.")
+    print(f"{len(images)} images, clean accuracy {subject.accuracy(classifier, images, labels):.1%}.")
     print("Times in TensorFlow leave out compiling, which is paid once. The last column gives ours.\n")
     timing.header("Accuracy: ours", "Strongest peer", "Compiling")
     for attack, rivals in pairings(Peers(classifier, flags.seed), *balls, flags.budget):

@@ -4,7 +4,6 @@ python -m benchmarks.suites --model=trades_mnist.keras --dataset=mnist --example
 """
 
 import argparse
-import time
 
 import keras
 import numpy as np
@@ -12,9 +11,9 @@ import pyautoattack
 import torch
 
 import roboc_keras as rk
+from benchmarks import subject
 from benchmarks.peers import from_torch, to_torch, torch_twin
 from roboc_keras.balls import Ball, named
-from roboc_keras.evaluation import load_classifier
 
 
 def peer(
@@ -31,33 +30,21 @@ def peer(
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--model", help="a .keras file or a run; by default, the shipped Fashion-MNIST model")
-    parser.add_argument("--dataset", default="fashion_mnist")
-    parser.add_argument("--data_dir")
-    parser.add_argument("--examples", type=int, default=500)
-    parser.add_argument("--skip", type=int, default=0, help="test images to pass over first")
+    subject.add_flags(parser, "fashion_mnist", 500)
     parser.add_argument("--norm", default="linf")
     parser.add_argument("--epsilon", type=float, default=0.3)
     parser.add_argument("--suites", nargs="+", default=["default", "autoattack"])
-    parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--batch_size", type=int, default=64)
     parser.add_argument("--peer_batch_size", type=int, default=250, help="250 is pyautoattack's default")
-    parser.add_argument("--cpu_time", action="store_true", help="time the process, for a busy machine")
     parser.add_argument("--stages", action="store_true", help="also print each of our reports")
     flags = parser.parse_args()
 
-    def fresh() -> keras.Model:
-        """A copy with no compiled graphs, so that each suite pays for its own."""
-        return load_classifier(flags.model) if flags.model else rk.models.pretrained("fashion_mnist")
-
-    test = rk.data.load(flags.dataset, data_dir=flags.data_dir, splits=("test",)).test
-    chosen = slice(flags.skip, flags.skip + flags.examples)
-    images, labels = rk.data.as_pixels(test.images[chosen]), test.labels[chosen]
-    ball, clock = named(flags.norm, flags.epsilon), time.process_time if flags.cpu_time else time.perf_counter
+    images, labels = subject.examples(flags)
+    ball, clock = named(flags.norm, flags.epsilon), subject.fair_clock(flags)
 
     results = {}
     for suite in flags.suites:
-        classifier, started = fresh(), clock()
+        classifier, started = subject.classifier(flags), clock()  # Each suite pays for its own compiling.
         report = rk.evaluate(
             classifier, images, labels, ball, attacks=suite, seed=flags.seed, batch_size=flags.batch_size
         )
@@ -67,7 +54,7 @@ def main() -> None:
     started = clock()
     adversarial = peer(classifier, images, labels, ball, flags)
     peer_seconds = clock() - started
-    peer_accuracy = np.mean(classifier.predict(adversarial, verbose=0).argmax(axis=1) == labels)
+    peer_accuracy = subject.accuracy(classifier, adversarial, labels)
 
     certified = "none" if report.certified_accuracy is None else f"{report.certified_accuracy:.2%}"
     print(f"\n{len(labels)} images, {ball}: clean {report.clean_accuracy:.2%}, certified {certified}.")
