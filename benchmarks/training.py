@@ -26,11 +26,12 @@ class TorchTrainer:
     def __init__(self, model: keras.Model) -> None:
         self.network = TorchCopy(model).channels_last()
         self.optimizer = torch.optim.AdamW(self.network.parameters(), weight_decay=0.02, fused=True)
+        self.bfloat16 = hardware.fastest_precision() == "bfloat16"
 
     def step(self, images: np.ndarray, labels: np.ndarray, epsilon: float, rate: float = 1e-3) -> None:
         clean, targets = to_torch(images), torch.tensor(labels)
         start = (clean + epsilon * (2 * torch.rand_like(clean) - 1)).clamp(0, 1)
-        with torch.autocast("cpu", enabled=hardware.fastest_precision() == "bfloat16"):
+        with torch.autocast("cpu", enabled=self.bfloat16):
             attacked = torch_pgd(self.network.eval(), clean, targets, start, epsilon, STEPS)
             loss = torch.nn.functional.cross_entropy(self.network.train()(attacked), targets)
         self.optimizer.param_groups[0]["lr"] = rate

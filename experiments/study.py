@@ -11,7 +11,7 @@ import keras
 from matplotlib.figure import Figure
 
 import roboc_keras as rk
-from roboc_keras.files import replacing
+from roboc_keras.files import write_csv
 
 Row = dict[str, Any]
 
@@ -128,10 +128,7 @@ def _write(path: Path, measured: Iterable[Row], most_shown: int = 200) -> None:
         if len(rows) <= most_shown:
             print("| " + " | ".join("" if x is None else str(x) for x in row.values()) + " |", flush=True)
     path.parent.mkdir(parents=True, exist_ok=True)
-    with replacing(path) as temporary, temporary.open("w", newline="", encoding="utf-8") as file:
-        writer = csv.DictWriter(file, list(rows[0]))
-        writer.writeheader()
-        writer.writerows(rows)
+    write_csv(path, rows)
 
 
 def _read(path: Path) -> list[Row]:

@@ -11,7 +11,18 @@ from typing import ClassVar
 
 import tensorflow as tf
 
-from roboc_keras.per_example import by_largest, clip, filled, finite, flat, least, scaled, total, wide
+from roboc_keras.per_example import (
+    by_largest,
+    clip,
+    filled,
+    finite,
+    flat,
+    in_range,
+    least,
+    scaled,
+    total,
+    wide,
+)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -61,7 +72,7 @@ class Ball(abc.ABC):
     def contains(self, images: tf.Tensor, candidate: tf.Tensor) -> tf.Tensor:
         """Whether each candidate lies in its ball, to within float32 rounding, and in [0, 1]."""
         near = self.norm(candidate - images) <= self.epsilon * (1 + 1e-5) + 1e-6
-        return near & tf.reduce_all(flat(tf.equal(clip(candidate), candidate)), axis=1)
+        return near & in_range(candidate)
 
     def unit(self, perturbation: tf.Tensor) -> tf.Tensor:
         """Each perturbation scaled to length 1. Zero stays zero."""

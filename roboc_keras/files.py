@@ -1,5 +1,6 @@
 """Writing files so that a crash leaves the old content or the new, never half of either."""
 
+import csv
 import json
 import os
 from collections.abc import Iterator
@@ -27,6 +28,14 @@ def replacing(path: Path) -> Iterator[Path]:
 def write_json(path: Path, content: Any) -> None:
     with replacing(path) as partial:
         partial.write_text(json.dumps(content, indent=2, ensure_ascii=False) + "\n", encoding="utf-8")
+
+
+def write_csv(path: Path, rows: list[dict[str, Any]]) -> None:
+    """The columns are the keys of the last row."""
+    with replacing(path) as partial, partial.open("w", newline="", encoding="utf-8") as file:
+        table = csv.DictWriter(file, list(rows[-1]))
+        table.writeheader()
+        table.writerows(rows)
 
 
 def acquired_lock(path: Path, refusal: str) -> filelock.BaseFileLock:

@@ -9,6 +9,11 @@ def clip(images: tf.Tensor) -> tf.Tensor:
     return tf.minimum(tf.maximum(images, 0.0), 1.0)
 
 
+def in_range(images: tf.Tensor) -> tf.Tensor:
+    """Whether all of each image lies in [0, 1], `(batch,)`. NaN does not."""
+    return tf.reduce_all(flat((images >= 0) & (images <= 1)), axis=1)
+
+
 def finite(values: tf.Tensor) -> tf.Tensor:
     """`values` with NaN as 0 and infinities as large numbers."""
     return tf.where(tf.math.is_nan(values), tf.zeros_like(values), tf.clip_by_value(values, -1e30, 1e30))

@@ -1,6 +1,5 @@
 """The run folder: who may write to it, and its small files."""
 
-import csv
 import json
 import shutil
 from pathlib import Path
@@ -11,7 +10,7 @@ import keras
 import tensorflow as tf
 
 from roboc_keras import serving
-from roboc_keras.files import acquired_lock, replacing, write_json
+from roboc_keras.files import acquired_lock, replacing, write_csv, write_json
 
 FORMAT_VERSION = 1
 _CONTENTS = ("checkpoints", "saved_model", "tensorboard", "history.csv", "model.keras", "config.json")
@@ -74,10 +73,7 @@ class RunFolder:
             classifier.save(partial)
 
     def write_history(self, history: list[dict[str, Any]]) -> None:
-        with replacing(self.path / "history.csv") as partial, partial.open("w", newline="") as file:
-            table = csv.DictWriter(file, list(history[-1]))
-            table.writeheader()
-            table.writerows(history)
+        write_csv(self.path / "history.csv", history)
 
     def write_tensorboard(self, row: dict[str, Any]) -> None:
         writer = tf.summary.create_file_writer(str(self.path / "tensorboard"))

@@ -7,10 +7,9 @@ import keras
 import tensorflow as tf
 
 from roboc_keras import bounds
-from roboc_keras.bounds.pruning import without_dead_units
 from roboc_keras.forward import frozen_logits, logits
 from roboc_keras.heads import class_names
-from roboc_keras.per_example import clip
+from roboc_keras.per_example import in_range
 from roboc_keras.serving.decoding import decode_batch
 
 Outputs = dict[str, tf.Tensor]
@@ -56,15 +55,13 @@ def signatures(classifier: keras.Model, image_shape: tuple[Any, ...]) -> dict[st
 def _fastest(classifier: keras.Model, image_shape: tuple[Any, ...]) -> Callable[[tf.Tensor], tf.Tensor]:
     if classifier.count_params() > _MOST_FROZEN_WEIGHTS:
         return logits(classifier)
-    pruned = classifier if None in image_shape else without_dead_units(classifier, image_shape)
+    pruned = classifier if None in image_shape else bounds.without_dead_units(classifier, image_shape)
     if pruned is classifier:
         return frozen_logits(classifier)
     narrow, whole = (frozen_logits(model, in_branch=True) for model in (pruned, classifier))
     # The units are proved dead for pixels in [0, 1] alone.
     return lambda images: tf.cond(
-        tf.reduce_all(tf.equal(clip(images), images)),
-        lambda: narrow(images),
-        lambda: whole(images),
+        tf.reduce_all(in_range(images)), lambda: narrow(images), lambda: whole(images)
     )
 
 

@@ -12,6 +12,7 @@ from roboc_keras.attacks import PGD
 from roboc_keras.attacks.pgd import even_step
 from roboc_keras.balls import Linf
 from roboc_keras.objectives import ImageFunction, Network, Objective
+from roboc_keras.per_example import in_range
 from roboc_keras.training import replicas
 from roboc_keras.training.augmentation import ShiftAndFlip
 from roboc_keras.training.batches import indexed_batches
@@ -190,7 +191,7 @@ class AdversarialTrainer(ReplicatedModel):
             if labels is None:  # From `predict`, which is the classifier's own.
                 return step(data)
             shares = self.distribute_strategy.experimental_local_results(_split_indices(images)[0])
-            with tf.control_dependencies([_in_range(share) for share in shares]):
+            with tf.control_dependencies([_checked_pixels(share) for share in shares]):
                 return step(data)
 
         return super()._autoconvert_optionals(checked_step if self.jit_compile else step)
@@ -199,7 +200,7 @@ class AdversarialTrainer(ReplicatedModel):
         images, labels, weights = keras.utils.unpack_x_y_sample_weight(data)
         images, indices = _split_indices(images)
         self._build_classifier(images.shape)
-        images, labels = _in_range(images), _class_indices(labels)
+        images, labels = _checked_pixels(images), _class_indices(labels)
         weights = (
             tf.ones(tf.shape(labels)) if weights is None else tf.reshape(tf.cast(weights, tf.float32), [-1])
         )
@@ -278,11 +279,11 @@ def _split_indices(images: Any) -> tuple[tf.Tensor, tf.Tensor | None]:
     return (images[0], images[1]) if isinstance(images, tuple | list) else (images, None)
 
 
-def _in_range(images: tf.Tensor) -> tf.Tensor:
+def _checked_pixels(images: tf.Tensor) -> tf.Tensor:
     """`images` as float32. Whatever uses the result waits for the check, so a bad batch changes nothing."""
     images = tf.cast(images, tf.float32)
     check = tf.debugging.Assert(
-        tf.reduce_all((images >= 0) & (images <= 1)),
+        tf.reduce_all(in_range(images)),
         ["`images` must lie in [0, 1]. Divide by 255, and normalise inside the model."],
     )
     with tf.control_dependencies([check]):

@@ -10,7 +10,6 @@ import tensorflow as tf
 from keras import layers
 
 import roboc_keras as rk
-from roboc_keras.bounds import pruning
 from roboc_keras.serving import versions
 from tests.data.support import encoded, noise
 
@@ -190,7 +189,7 @@ def test_dead_units_are_skipped_without_changing_any_logit_or_gradient(tmp_path)
     body = [layers.Conv2D(40, 1, activation="relu"), layers.MaxPooling2D(), layers.Flatten()]
     model = keras.Sequential([keras.Input((2, 2, 2)), *body, layers.Dense(3)])
     model.layers[0].bias.assign(np.where(np.arange(40) < 30, -1.0, 0.5))
-    assert pruning.without_dead_units(model, (2, 2, 2)).layers[0].filters == 10
+    assert rk.bounds.without_dead_units(model, (2, 2, 2)).layers[0].filters == 10
     loaded = tf.saved_model.load(str(rk.export(model, tmp_path)))
     serve = loaded.signatures["serving_default"]
     for top in (1, 50):  # Beyond [0, 1] the dead units wake up.
