@@ -1,3 +1,4 @@
+import importlib.util
 import os
 from pathlib import Path
 
@@ -8,11 +9,16 @@ os.environ.setdefault("TF_ENABLE_ONEDNN_OPTS", "1")
 
 
 def pytest_configure():
-    """Four logical CPUs stand in for GPUs. They can only be set up before TensorFlow first runs."""
     import tensorflow as tf
 
+    # Four logical CPUs stand in for GPUs. They can only be set up before TensorFlow first runs.
     (cpu,) = tf.config.list_physical_devices("CPU")
     tf.config.set_logical_device_configuration(cpu, [tf.config.LogicalDeviceConfiguration()] * 4)
+
+    # ART's first import writes this file, and crashes if another process does so at the same moment.
+    # The main process gets here before it starts the workers.
+    if importlib.util.find_spec("art") and not (Path.home() / ".art" / "config.json").exists():
+        importlib.import_module("art")
 
 
 @pytest.fixture(scope="session")
