@@ -25,6 +25,7 @@ from roboc_keras.attacks import (
     base,
     victim,
 )
+from roboc_keras.attacks.victim import Victim
 from roboc_keras.balls import L1, L2, Linf
 from tests.attacks_support import Faulty, assert_valid, exact_distances, lengths, linear, predicted, sample
 
@@ -254,6 +255,21 @@ def test_new_budgets_epsilons_and_batch_sizes_cost_no_trace(model):
             attack(model, images[: size + 6], labels[: size + 6], batch_size=size)
         counts.append(graph_count(model))
     assert counts[0] == counts[1]
+
+
+@pytest.mark.parametrize(
+    ("count", "batch_size", "expected"), [(1, 8, [2]), (9, 8, [8, 2]), (3, 8, [3]), (2, 1, [1, 1])]
+)
+def test_a_lone_example_runs_as_a_pair_where_the_batch_size_allows(model, count, batch_size, expected):
+    sizes = []
+
+    def doubled(batch):
+        sizes.append(len(batch["x"]))
+        return {"x": 2 * batch["x"]}
+
+    result = Victim(model, batch_size).in_batches(doubled, {"x": np.arange(count)})
+    assert sizes == expected
+    np.testing.assert_array_equal(result["x"], 2 * np.arange(count))
 
 
 def test_compiled_graphs_do_not_keep_a_model_alive():

@@ -123,6 +123,9 @@ def _tensor(value: Any) -> tf.Tensor:
 
 
 def _rounded_up(size: int) -> int:
-    """The next of four sizes per doubling: oneDNN builds and keeps new kernels for every batch size."""
+    """The next of four sizes per doubling: oneDNN builds and keeps new kernels for every batch size.
+
+    It is never 1, because without AVX-512 oneDNN convolves a lone image tens of times slower than a pair.
+    """
     grain = 1 << max(size.bit_length() - 3, 0)
-    return -(-size // grain) * grain
+    return max(-(-size // grain) * grain, 2)
