@@ -25,7 +25,6 @@ from roboc_keras.attacks import (
     base,
     victim,
 )
-from roboc_keras.attacks.victim import Victim
 from roboc_keras.balls import L1, L2, Linf
 from tests.attacks_support import Faulty, assert_valid, exact_distances, lengths, linear, predicted, sample
 
@@ -267,7 +266,7 @@ def test_a_lone_example_runs_as_a_pair_where_the_batch_size_allows(model, count,
         sizes.append(len(batch["x"]))
         return {"x": 2 * batch["x"]}
 
-    result = Victim(model, batch_size).in_batches(doubled, {"x": np.arange(count)})
+    result = victim.Victim(model, batch_size).in_batches(doubled, {"x": np.arange(count)})
     assert sizes == expected
     np.testing.assert_array_equal(result["x"], 2 * np.arange(count))
 

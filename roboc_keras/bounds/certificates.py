@@ -14,6 +14,7 @@ from roboc_keras.bounds.intervals import Ends
 from roboc_keras.bounds.margins import margins_over, split
 from roboc_keras.forward.batches import never_empty
 from roboc_keras.forward.operations import Step
+from roboc_keras.per_example import in_range
 
 _LEAST_MARGIN = 1e-5
 """Logits closer than this may come out of a softmax as a tie."""
@@ -56,11 +57,11 @@ def certify(
 def _certified(
     steps: list[Step], images: tf.Tensor, labels: tf.Tensor, epsilon: float | tf.Tensor
 ) -> tf.Tensor:
-    pixel_axes = range(1, images.shape.rank)
-    epsilon = tf.reshape(tf.cast(epsilon, tf.float32), [-1, *(1 for _ in pixel_axes)])
+    epsilon = tf.cast(epsilon, tf.float32)
+    valid = in_range(images) & (epsilon >= 0)
+    epsilon = tf.reshape(epsilon, [-1] + [1] * (images.shape.rank - 1))
     # A little more than `Ball.contains` allows for an attack's rounding.
     reach = epsilon * (1 + 1.1e-5) + 1.5e-6
-    valid = tf.reduce_all((images >= 0) & (images <= 1) & (epsilon >= 0), axis=pixel_axes)
     body, tail = split(steps)
     boxes, trusted = rounding.enclosures(
         body, Ends(tf.maximum(images - reach, 0), tf.minimum(images + reach, 1))
