@@ -2,16 +2,18 @@
 
 import math
 import os
+import re
 import sys
 import tempfile
 import warnings
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from fractions import Fraction
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import NoReturn
 
 from absl import flags
+
+_NORMS = {"inf": "linf", "infinity": "linf", "∞": "linf", "2": "l2", "1": "l1"}
 
 
 def run_script(usage: str, values: flags.FlagValues, main: Callable[[], None]) -> None:
@@ -26,6 +28,8 @@ def run_script(usage: str, values: flags.FlagValues, main: Callable[[], None]) -
     try:
         if stray := values(sys.argv)[1:]:
             raise ValueError(f"Unexpected argument {stray[0]!r}. Flags look like --name=value; see --help.")
+        if repeated := [name for name in values if values[name].present > 1]:
+            raise ValueError(f"--{repeated[0]} is given more than once. Keep the one that you mean.")
         main()
     except KeyboardInterrupt:
         _fail("Interrupted. Type the same command to carry on.", status=130)
@@ -37,13 +41,54 @@ def run_script(usage: str, values: flags.FlagValues, main: Callable[[], None]) -
 
 def fraction(text: str, flag: str) -> float:
     """The value of a flag written as `0.3` or `8/255`."""
+    numerator, slash, denominator = text.partition("/")
     try:
-        value = float(Fraction(text))
-    except (ValueError, ArithmeticError):
+        value = float(numerator) / (float(denominator) if slash else 1)
+    except (ValueError, ZeroDivisionError):
         value = math.nan
-    if not value >= 0:
+    if not 0 <= value < math.inf:
         raise ValueError(f"--{flag} must be a number of at least 0, such as 0.3 or 8/255, not {text!r}.")
     return value
+
+
+def norm(text: str) -> str:
+    """The value of `--norm`: "linf", "l2" or "l1", however it is spelt."""
+    order = re.sub(r"^l[-_ ]?", "", text.strip().lower())
+    if order not in _NORMS:
+        raise ValueError(f"--norm must be linf, l2 or l1, not {text!r}.")
+    return _NORMS[order]
+
+
+def epsilon(text: str, norm: str | None) -> float:
+    """The value of `--epsilon`. `norm` is None while it is not known."""
+    value = fraction(text, "epsilon")
+    if norm == "linf" and value > 1:
+        raise ValueError(
+            f"--epsilon is in pixel units of [0, 1], so {value:g} covers every image. "
+            f"Did you mean {value:g}/255?"
+        )
+    return value
+
+
+def epsilons(text: str, norm: str | None) -> list[float]:
+    """The values of an `--epsilon` that may list several, in rising order."""
+    if decimal_comma := re.fullmatch(r"0,(\d+)", text.strip()):
+        digits = decimal_comma[1]
+        raise ValueError(f"--epsilon={text} is ambiguous. Write 0.{digits}, or 0.0,{digits} for two values.")
+    return sorted({epsilon(part, norm) for part in text.split(",")})
+
+
+def preprocess(text: str) -> str | tuple[float, float]:
+    """The value of `--preprocess`, as `adapt` takes it: "imagenet", or a range such as `0,255`."""
+    if text.strip().lower() == "imagenet":
+        return "imagenet"
+    with suppress(ValueError):
+        low, high = map(float, text.strip("()[] ").split(","))
+        if -math.inf < low < high < math.inf:
+            return low, high
+    raise ValueError(
+        f"--preprocess must be the model's input range, such as 0,255 or -1,1, or imagenet, not {text!r}."
+    )
 
 
 def output_folder(text: str | None) -> Path | None:
@@ -55,10 +100,12 @@ def output_folder(text: str | None) -> Path | None:
 
 
 def load_tensorflow() -> None:
-    """Import TensorFlow with oneDNN on and its logs off. Both are read once, at import."""
+    """Import TensorFlow with oneDNN on, its logs off, and GPU memory taken as needed. It reads these once."""
     os.environ["KERAS_BACKEND"] = "tensorflow"
     # TensorFlow leaves oneDNN off on some processors where it is 1.4 to 1.7 times faster.
     os.environ.setdefault("TF_ENABLE_ONEDNN_OPTS", "1")
+    # Otherwise TensorFlow takes nearly all the memory of every GPU, and a second process finds none.
+    os.environ.setdefault("TF_FORCE_GPU_ALLOW_GROWTH", "true")
     if _debugging():
         return
     os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")

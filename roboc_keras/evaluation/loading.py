@@ -5,7 +5,7 @@ from pathlib import Path
 import keras
 import numpy as np
 
-import roboc_keras.layers  # noqa: F401  (It registers the heads with Keras.)
+import roboc_keras.provenance  # noqa: F401  (It registers its models with Keras.)
 from roboc_keras import heads
 from roboc_keras.evaluation.journal import digest
 from roboc_keras.evaluation.saved_model import SavedClassifier

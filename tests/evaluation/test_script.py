@@ -31,7 +31,8 @@ def command(tmp_path, monkeypatch, capsys):
     np.savez("data.npz", x_test=IMAGES, y_test=LABELS)
 
     def run(*flags):
-        monkeypatch.setattr(sys, "argv", ["evaluate.py", "--attacks=square", *flags])
+        usual = [] if any(flag.startswith("--attacks") for flag in flags) else ["--attacks=square"]
+        monkeypatch.setattr(sys, "argv", ["evaluate.py", *usual, *flags])
         try:
             script.run()
         except SystemExit:
