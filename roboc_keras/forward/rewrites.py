@@ -7,6 +7,7 @@ from functools import partial
 
 import tensorflow as tf
 
+from roboc_keras.forward import winograd
 from roboc_keras.forward.convolution import Convolution
 from roboc_keras.forward.operations import (
     Activation,
@@ -36,6 +37,13 @@ def in_dtype(steps: list[Step], dtype: str) -> list[Step]:
     return [_cast(step, dtype) for step in steps]
 
 
+def with_winograd(steps: list[Step]) -> list[Step]:
+    """`steps` with wide float32 3×3 convolutions done by Winograd's algorithm. A GPU picks its own."""
+    if tf.config.get_visible_devices("GPU"):
+        return steps
+    return [replace(step, operation=_winograd(step)) for step in steps]
+
+
 def embedded(steps: list[Step]) -> list[Step]:
     """`steps`, which were made eagerly, with their weights as constants of the current graph.
 
@@ -47,6 +55,21 @@ def embedded(steps: list[Step]) -> list[Step]:
 def with_stock_gradients(steps: list[Step]) -> list[Step]:
     """`steps` without our faster gradients, which a loaded SavedModel cannot take inside a `tf.cond`."""
     return [replace(step, operation=_plain(step.operation)) for step in steps]
+
+
+def _winograd(step: Step) -> Operation:
+    linear, node = step.operation, step.call.node
+    if not isinstance(linear, Linear) or linear.product != Convolution((1, 1), "same") or node is None:
+        return linear
+    size, kernel = node.input_tensors[0].shape[1:3], linear.kernel
+    usual = kernel.dtype == tf.float32 and kernel.shape[:2] == (3, 3) and None not in size
+    if (
+        usual
+        and step.call.layer.data_format == "channels_last"
+        and winograd.pays(size, min(kernel.shape[2:]))
+    ):
+        return replace(linear, product=winograd.convolve, kernel=winograd.transformed(kernel))
+    return linear
 
 
 def _plain(operation: Operation) -> Operation:
