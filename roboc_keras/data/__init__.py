@@ -1,6 +1,7 @@
-"""Datasets by name, from class folders and from `.npz` files, as arrays with random access."""
+"""Datasets by name, from folders, zip archives, CSV tables and `.npz` files, as arrays with random access."""
 
-from roboc_keras.data.dataset import Dataset, Split, as_pixels
+from roboc_keras.data.copies import count_copies
+from roboc_keras.data.dataset import Dataset, Split, as_pixels, subset
 from roboc_keras.data.loading import load
 
-__all__ = ["Dataset", "Split", "as_pixels", "load"]
+__all__ = ["Dataset", "Split", "as_pixels", "count_copies", "load", "subset"]

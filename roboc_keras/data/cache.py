@@ -1,22 +1,27 @@
 """Decoded arrays kept on disk and memory-mapped, so that data is decoded once and need not fit in memory."""
 
 import hashlib
+import io
 import itertools
 import os
 import shutil
 import sys
 import time
+import warnings
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from pathlib import Path
+from typing import IO, Any
 
 import numpy as np
 from filelock import FileLock
 from tqdm import tqdm
+from xxhash import xxh3_64
 
 BUDGET_BYTES = 20 * 2**30
 _IN_USE_SECONDS = 3600
-_FORMAT = 1  # Raise this when the same files would decode to other pixels.
+_CHECKSUM_BYTES = 8
+_FORMAT = 2  # Raise this when the same files would decode to other pixels.
 
 
 def cached(
@@ -30,14 +35,25 @@ def cached(
     folder = _folder()
     family = digest([_FORMAT, identity])
     path = folder / f"{family}-{digest([state])}.npy"
-    with suppress(FileNotFoundError, ValueError, EOFError):
+    if _is_whole(path):
         return _mapped(path)
     with FileLock(folder / "lock"):
-        with suppress(FileNotFoundError, ValueError, EOFError):  # Another process may just have written it.
+        if _is_whole(path):  # Another process has just written it.
             return _mapped(path)
+        if path.exists():
+            warnings.warn(f"The cache entry {path} was damaged, and is rebuilt from the data.", stacklevel=1)
         _remove([*folder.glob(f"{family}-*.npy"), *folder.glob("*.partial")])
         _write(path, rows, chunks())
         return _mapped(path)
+
+
+def remembered(identity: object, state: object, compute: Callable[[], Any]) -> np.ndarray:
+    """A result that fits in memory, cached in the same way."""
+    return np.array(cached(identity, state, 1, lambda: iter([np.asarray(compute())[None]]))[0])
+
+
+def checksum(array: np.ndarray) -> int:
+    return xxh3_64(np.ascontiguousarray(array).data).intdigest()
 
 
 def digest(items: Iterable[object]) -> str:
@@ -70,6 +86,23 @@ def _folder() -> Path:
     return folder
 
 
+def _is_whole(path: Path) -> bool:
+    """An entry ends with the checksum of all that precedes it."""
+    try:
+        with path.open("rb") as file:
+            return _checksum_of(file, os.fstat(file.fileno()).st_size - _CHECKSUM_BYTES) == file.read()
+    except FileNotFoundError:
+        return False
+
+
+def _checksum_of(file: IO[bytes], length: int) -> bytes:
+    state = xxh3_64()
+    while length > 0 and (block := file.read(min(length, 2**18))):
+        state.update(block)
+        length -= len(block)
+    return state.digest()
+
+
 def _mapped(path: Path) -> np.ndarray:
     os.utime(path)  # The modification time records the last use.
     return np.load(path, mmap_mode="r")
@@ -84,10 +117,15 @@ def _write(path: Path, rows: int, chunks: Iterator[np.ndarray]) -> None:
     try:
         # Plain writes: through a memory map, a full disk would be a crash and not an error.
         with partial.open("wb") as file, progress:
-            np.lib.format.write_array_header_1_0(file, header)
+            np.lib.format.write_array_header_1_0(start := io.BytesIO(), header)
+            file.write(start.getvalue())
+            state = xxh3_64(start.getvalue())
             for chunk in itertools.chain([first], chunks):
-                file.write(np.ascontiguousarray(chunk).data)
+                content = np.ascontiguousarray(chunk).reshape(-1).view(np.uint8).data
+                file.write(content)
+                state.update(content)
                 progress.update(len(chunk))
+            file.write(state.digest())
             file.flush()
             os.fsync(file.fileno())
         partial.replace(path)

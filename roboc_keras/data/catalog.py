@@ -1,42 +1,47 @@
 """Image classification sets through tensorflow-datasets, which is imported only when one is needed."""
 
 import difflib
+import itertools
 import operator
 import threading
-from collections.abc import Collection, Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from roboc_keras.data.batches import decoded
-from roboc_keras.data.cache import cached, stamp
-from roboc_keras.data.dataset import SPLITS, Dataset, Split, sources
+from roboc_keras.data import split_names
+from roboc_keras.data.cache import cached, remembered, stamp
+from roboc_keras.data.dataset import SPLITS
 from roboc_keras.data.images import Encoded, natural_shape
-from roboc_keras.data.shapes import SURVEYED, Request, typical_shape
+from roboc_keras.data.pools import FilePool, Source
+from roboc_keras.data.shapes import SURVEYED, typical_shape
 
 CLASSICS = ("mnist", "fashion_mnist", "cifar10", "cifar100")
 PATIENCE_SECONDS = 10
 
 
-def read_catalog(name: str, data_dir: Path | None, request: Request, splits: Collection[str]) -> Dataset:
+def read_catalog(name: str, data_dir: Path | None) -> Source:
     builder = _builder(name, data_dir)
     image_key, label_key = _keys(name, builder.info)
     if not builder.is_prepared():
         _prepare(name, builder, data_dir)
-    stored = {
-        split: _Stored(builder, split, image_key, label_key)
-        for split in SPLITS
-        if split in builder.info.splits
+    said = {split: meaning for split in builder.info.splits if (meaning := split_names.parsed(split))}
+    # Variants such as `train_10pct` are passed over where there is a choice.
+    kinds = [meaning.split for meaning in said.values()]
+    said = {
+        s: meaning for s, meaning in said.items() if s in (*SPLITS, "val") or kinds.count(meaning.split) == 1
+    }
+    pools = {
+        split: _Stored(builder, spelling, image_key, label_key)
+        for split, spelling in split_names.assigned(said, f"{name} has two names").items()
     }
     # Sets made for a contest mark their hidden labels with -1.
-    stored = {split: data for split, data in stored.items() if data.is_labelled()}
-    wanted = sources(name, splits, stored)
-    shape = request.shape(next(iter(stored.values())).natural_shape)
+    labelled = {split: pool for split, pool in pools.items() if pool.is_labelled()}
     label = builder.info.features[label_key]
-    found = {split: stored[source].load(shape) for split, source in wanted.items()}
-    return Dataset.of(name, found, label.num_classes, label.names)
+    return Source.opened(name, labelled, label.num_classes, label.names, named=True)
 
 
 def is_prepared(name: str, data_dir: Path | None) -> bool:
@@ -121,7 +126,7 @@ def _gist(error: Exception) -> str:
     return " ".join(str(error).split())[:500].rstrip(".") + "."
 
 
-class _Stored:
+class _Stored(FilePool):
     """One prepared split. Its images are decoded like a user's files, and not by TensorFlow."""
 
     def __init__(self, builder: Any, split: str, image_key: str, label_key: str) -> None:
@@ -130,32 +135,38 @@ class _Stored:
         self.identity = str(builder.data_dir), split
         self.state = stamp(Path(builder.data_dir) / "dataset_info.json")
 
+    @cached_property
+    def labels(self) -> np.ndarray:  # type: ignore[override]
+        stored = cached(
+            (self.identity, "labels"), self.state, self.count, lambda: self._in_order(self.label_key)
+        )
+        return np.array(stored, np.int64)
+
     def is_labelled(self) -> bool:
-        def first_label() -> Iterator[np.ndarray]:
-            yield next(self._column(self.label_key))[:1]
+        def first_label() -> int:
+            return next(self._column(self.label_key))[0]
 
         # Cached, because starting TFDS's pipeline takes longer than all else in a repeated load.
-        return self.count > 0 and cached((self.identity, "first label"), self.state, 1, first_label)[0] >= 0
+        return self.count > 0 and bool(
+            remembered((self.identity, "first label"), self.state, first_label) >= 0
+        )
 
     def natural_shape(self) -> tuple[int, ...]:
         declared = self.builder.info.features[self.image_key].shape
         if None not in declared and declared[2] in (1, 3):
             return declared
-        contents = next(self._column(self.image_key))
-        height, width, _ = typical_shape([natural_shape(Encoded(self.builder.name, c)) for c in contents])
+        height, width, _ = typical_shape([natural_shape(file) for file in self._sample()])
         return height, width, 1 if declared[2] == 1 else 3
 
-    def load(self, shape: tuple[int, int, int]) -> Split:
-        def files() -> Iterator[Encoded]:
-            contents = (content for batch in self._in_order(self.image_key) for content in batch)
-            for index, content in enumerate(contents):
-                yield Encoded(f"image {index} of {self.builder.name}'s {self.split} split", content)
+    def _has_usual_range(self) -> bool:
+        return bool(self.builder.info.features[self.image_key].np_dtype == np.uint8)
 
-        labels = cached(
-            (self.identity, "labels"), self.state, self.count, lambda: self._in_order(self.label_key)
-        )
-        images = cached((self.identity, shape), self.state, self.count, lambda: decoded(files(), shape))
-        return Split(images, np.array(labels, np.int64))
+    def _sample(self) -> Iterable[Encoded]:
+        return (Encoded(self.builder.name, content) for content in next(self._column(self.image_key)))
+
+    def _files(self) -> Iterable[Encoded]:
+        for index, content in enumerate(itertools.chain.from_iterable(self._in_order(self.image_key))):
+            yield Encoded(f"image {index} of {self.builder.name}'s {self.split} split", content)
 
     def _in_order(self, key: str) -> Iterator[np.ndarray]:
         """TFDS stores examples by the hash of a key. For the classics that key is the original position.
@@ -172,9 +183,19 @@ class _Stored:
     def _column(self, key: str) -> Iterator[np.ndarray]:
         import tensorflow_datasets as tfds
 
-        examples = self.builder.as_dataset(
-            split=self.split,
-            decoders={self.image_key: tfds.decode.SkipDecoding()},
-            read_config=tfds.ReadConfig(interleave_cycle_length=1, try_autocache=False),
-        )
-        return examples.map(operator.itemgetter(key)).batch(SURVEYED).as_numpy_iterator()
+        decoders = {self.image_key: tfds.decode.SkipDecoding()}
+        try:
+            if self.builder.info.file_format == tfds.core.FileFormat.ARRAY_RECORD:
+                records = self.builder.as_data_source(split=self.split, decoders=decoders)
+                for start in range(0, self.count, SURVEYED):
+                    values = [records[row][key] for row in range(start, min(start + SURVEYED, self.count))]
+                    yield np.array(values, object if key == self.image_key else np.int64)
+            else:
+                reading = tfds.ReadConfig(interleave_cycle_length=1, try_autocache=False)
+                examples = self.builder.as_dataset(split=self.split, decoders=decoders, read_config=reading)
+                yield from examples.map(operator.itemgetter(key)).batch(SURVEYED).as_numpy_iterator()
+        except Exception as error:  # TensorFlow and each file format have their own errors.
+            raise ValueError(
+                f"Cannot read the {self.split} split in {self.builder.data_dir}: {_gist(error)} "
+                "Delete that folder and prepare it again."
+            ) from error

@@ -1,12 +1,15 @@
 """What every source of data is loaded into."""
 
-import warnings
-from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass
+import dataclasses
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import KW_ONLY, dataclass, field
+from functools import cached_property
+from typing import Any
 
 import numpy as np
 
-from roboc_keras.data.names import positions
+from roboc_keras.data import description
+from roboc_keras.data.names import outputs_of_labels, positions
 
 SPLITS = ("train", "validation", "test")
 
@@ -27,7 +30,16 @@ class Split:
 
 @dataclass(frozen=True, eq=False)
 class Dataset:
-    """A split is None where the data has none, or where it was not asked for."""
+    """A split is None where the data has none, or where it was not asked for.
+
+    Attributes:
+        sketch: With `train`, a JSON value by which `load(trained_on=sketch)` knows `train` and `validation`.
+        test_source: What `test` is: "test", "validation", "held-back tenth" or "all images".
+        named: Whether this is a published set, loaded by name.
+        max_value: The stored value that became 1, unless the images are 8-bit or floats in [0, 1].
+        held_back: How many images were kept out of `train` for testing, if the data has no splits of its own.
+        can_be_tested: Whether the data holds anything besides training images.
+    """
 
     name: str
     train: Split | None
@@ -35,6 +47,14 @@ class Dataset:
     test: Split | None
     classes: int
     class_names: tuple[str, ...] | None = None
+    _: KW_ONLY
+    sketch: dict[str, Any] | None = field(default=None, repr=False)
+    test_source: str = "test"
+    named: bool = False
+    max_value: float | None = None
+    held_back: int | None = None
+    can_be_tested: bool = True
+    _find_copies: Callable[[], np.ndarray] | None = field(default=None, repr=False)
 
     @classmethod
     def of(
@@ -51,18 +71,40 @@ class Dataset:
     def image_shape(self) -> tuple[int, ...]:
         return next(iter(self.splits.values())).images.shape[1:]
 
+    @cached_property
+    def copies(self) -> np.ndarray | None:
+        """For each test image, whether the training split stored beside it holds it too; None without one."""
+        return self._find_copies() if self._find_copies else None
+
+    def describe(self) -> str:
+        """The size, value range, splits and classes in a few lines. Raises `ValueError` if plainly wrong."""
+        names = self.class_names or [str(label) for label in range(self.classes)]
+        images = {name: split.images for name, split in self.splits.items()}
+        counts = {name: np.bincount(s.labels, minlength=self.classes) for name, s in self.splits.items()}
+        description.require_usable(self.name, images, counts, names, self.max_value, self.held_back)
+        lines = [
+            f"Data: {self.name}",
+            description.images_line(images, self.max_value),
+            description.splits_line(counts, self.test_source, self.held_back),
+            description.classes_line(counts, names),
+        ]
+        return "\n  ".join(lines)
+
     def matched_to(self, class_names: Sequence[str] | None, classes: int) -> "Dataset":
         """The same images, labelled as a model with these names (or None) and `classes` outputs counts."""
-        used = np.unique(np.concatenate([split.labels for split in self.splits.values()]))
+        used = np.unique(np.concatenate([split.labels for split in self.splits.values()])).tolist()
         table = np.arange(self.classes)
-        if self.class_names is not None:
-            table[used] = positions(self.class_names, used.tolist(), class_names, classes)
-        elif used[-1] >= classes:
-            raise ValueError(f"{self.name} has labels up to {used[-1]}, but the model has {classes} classes.")
-        relabelled = {name: Split(split.images, table[split.labels]) for name, split in self.splits.items()}
-        if class_names is None and self.classes == classes:
-            class_names = self.class_names
-        return Dataset.of(self.name, relabelled, classes, class_names)
+        if self.class_names is None:
+            table[used] = outputs_of_labels(self.name, used, class_names, classes)
+        else:
+            table[used] = positions(self.class_names, used, class_names, classes)
+        if class_names is None and self.class_names and self.classes == classes:
+            class_names = self.class_names if (table[used] == used).all() else None
+        relabelled: dict[str, Any] = {
+            name: Split(split.images, table[split.labels]) for name, split in self.splits.items()
+        }
+        names = tuple(class_names) if class_names else None
+        return dataclasses.replace(self, classes=classes, class_names=names, **relabelled)
 
 
 def as_pixels(images: np.ndarray) -> np.ndarray:
@@ -73,17 +115,23 @@ def as_pixels(images: np.ndarray) -> np.ndarray:
     return images.astype(np.float32, copy=False)
 
 
-def sources(name: str, wanted: Collection[str], available: Collection[str]) -> dict[str, str]:
-    """For each of the `wanted` splits that can be had, which of the `available` ones provides it."""
-    if found := {split: split for split in SPLITS if split in wanted and split in available}:
-        return found
-    if "test" in wanted and "validation" in available:
-        warnings.warn(
-            f"{name} has no test split, so its validation split stands in. That flatters a model whose best "
-            "epoch was chosen on it.",
-            stacklevel=1,
-        )
-        return {"test": "validation"}
-    raise ValueError(
-        f"{name} has no {' or '.join(wanted)} split, only {', '.join(available) or 'unlabelled data'}."
-    )
+def subset(dataset: Dataset, count: int | None) -> np.ndarray:
+    """The indices, in order, of `count` test images that stand for all of them.
+
+    A named set gives its first images, as published figures do. Other data gives one image of each class and
+    the rest in proportion, drawn with a fixed seed.
+    """
+    if dataset.test is None:
+        raise ValueError(f"The test split of {dataset.name} was not loaded.")
+    if count is not None and count < 1:
+        raise ValueError(f"A subset needs at least one image, not {count}.")
+    labels = dataset.test.labels
+    if dataset.named or count is None or count >= len(labels):
+        return np.arange(len(labels))[:count]
+    # RandomState, because NumPy promises that its stream never changes.
+    lots = np.random.RandomState(0).permutation(len(labels))
+    rows = np.lexsort((lots, labels))
+    sizes = np.bincount(labels)
+    ranks = np.arange(len(rows)) - (np.cumsum(sizes) - sizes)[labels[rows]]
+    turns = (ranks + 0.5) / sizes[labels[rows]] - (ranks == 0)
+    return np.sort(rows[np.lexsort((lots[rows], turns))[:count]])

@@ -1,53 +1,109 @@
 """From an image file to pixels of a given shape. `serving.decoding` follows the same rules in a graph."""
 
 import io
+import os
+import re
+import sys
+import zipfile
+import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import NamedTuple
+from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
+import pillow_heif
 from PIL import ExifTags, Image, ImageOps
 
+from roboc_keras.data import depth
+from roboc_keras.data.keys import file_key, pixel_key
+
+pillow_heif.register_heif_opener()
+
 MAX_PIXELS = 80_000_000
+MAX_FILE_BYTES = 2**30
 SUFFIXES = frozenset(
     {
-        ".jpg",
-        ".jpeg",
-        ".jpe",
-        ".jfif",
-        ".png",
-        ".bmp",
-        ".webp",
-        ".gif",
-        ".tif",
-        ".tiff",
-        ".ppm",
-        ".pgm",
-        ".avif",
+        *(".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".bmp", ".webp", ".gif"),
+        *(".tif", ".tiff", ".ppm", ".pgm", ".avif", ".heic", ".heif"),
     }
 )
+_LOSSLESS = ("PNG", "BMP", "GIF", "TIFF", "PPM")
 # Named, because Pillow would otherwise try every format it knows, and hand some to other programs.
-_FORMATS = ("JPEG", "PNG", "BMP", "WEBP", "GIF", "TIFF", "PPM", "AVIF")
+_FORMATS = ("JPEG", *_LOSSLESS, "WEBP", "AVIF", "HEIF")
 _GREY_MODES = frozenset({"1", "L", "LA", "I", "I;16", "I;16B", "I;16L", "F"})
+_DEEP_COLOUR = re.compile(r"RGB[AX]?;16[BLN]")
 
 Shape = tuple[int, int, int]
 
 
-class Encoded(NamedTuple):
-    """An image file: the one at the path `name`, unless its `content` is given."""
+@dataclass(slots=True)
+class Encoded:
+    """An image file: the one at the path `name`, unless its `content` or its `member` of a zip is given.
+
+    `decode` sets `key`, so that a file need not be decoded again for it.
+    """
 
     name: str
     content: bytes | None = None
+    member: tuple[zipfile.ZipFile, zipfile.ZipInfo] | None = None
+    key: int | None = None
+
+    def size(self) -> int:
+        if self.content is not None:
+            return len(self.content)
+        return self.member[1].file_size if self.member else os.stat(self.name).st_size  # noqa: PTH116
+
+    def read(self) -> bytes:
+        if self.content is not None:
+            return self.content
+        if self.size() > MAX_FILE_BYTES:
+            raise ValueError(f"it is over the limit of {MAX_FILE_BYTES:,} bytes per file")
+        # A Path for each of a million thumbnails would take as long as reading them.
+        with self.member[0].open(self.member[1]) if self.member else open(self.name, "rb", 0) as file:  # noqa: PTH123
+            return file.read(self.member[1].file_size if self.member else -1)
 
 
-def decode(encoded: Encoded, shape: Shape) -> np.ndarray:
-    """uint8 pixels of `shape`: upright, on white where transparent, and stretched to fit."""
-    with _opened(encoded) as image:
+def decode(encoded: Encoded, shape: Shape, white: float | None = None) -> np.ndarray:
+    """uint8 pixels of `shape`: upright, on white where transparent, and stretched to fit.
+
+    `white` is the stored value that becomes 255. Above 255, it applies to deep files alone.
+    """
+    with _opened(encoded, whole=True) as (image, content):
         # libjpeg shrinks by 2, 4 or 8 for less than the cost of decoding in full.
         image.draft(None, (draft_side(shape),) * 2)
-        if _orientation(image) != 1:
-            ImageOps.exif_transpose(image, in_place=True)
-        return _fitted(_eight_bit(image), shape)
+        is_lossless = image.format in _LOSSLESS
+        image, values = _stored(image, content)
+        encoded.key = _lossless_key(image, values) if is_lossless else file_key(content)
+        if values is None and white and white < 255:
+            values = np.atleast_3d(image)
+        return _fitted(image if values is None else _eight_bit(image, values, white), shape)
+
+
+def key(encoded: Encoded) -> int:
+    """0 for a damaged file, which is refused only where its pixels are needed."""
+    try:
+        if (content := encoded.read()).startswith(b"\xff\xd8"):
+            return file_key(content)
+        with _opened(Encoded(encoded.name, content), whole=True) as (image, _):
+            return _lossless_key(*_stored(image, content)) if image.format in _LOSSLESS else file_key(content)
+    except (ValueError, OSError, RuntimeError, EOFError, zipfile.BadZipFile, zlib.error):
+        return 0
+
+
+def peak(encoded: Encoded) -> tuple[bool, depth.Peak]:
+    """Whether the file has more than 8 bits, and its highest value."""
+    with _opened(encoded, whole=True) as (image, content):
+        image, deep = _stored(image, content)
+        values = np.asarray(image) if deep is None else deep
+        highest = float(values.max(where=np.isfinite(values), initial=0))
+        return deep is not None, depth.Peak(highest, image.mode == "F")
+
+
+def is_deep(encoded: Encoded) -> bool:
+    """Reads the header alone."""
+    with _opened(encoded) as (image, _):
+        return _is_deep(image)
 
 
 def draft_side(shape: Shape) -> int:
@@ -57,7 +113,7 @@ def draft_side(shape: Shape) -> int:
 
 def natural_shape(encoded: Encoded) -> Shape:
     """The upright height and width of a file, and 1 if it is stored as grey, else 3."""
-    with _opened(encoded) as image:
+    with _opened(encoded) as (image, _):
         width, height = image.size
         # Pillow reports a TIFF's size upright already.
         if image.format != "TIFF" and _orientation(image) in (5, 6, 7, 8):
@@ -67,7 +123,7 @@ def natural_shape(encoded: Encoded) -> Shape:
 
 def is_grey(encoded: Encoded) -> bool:
     """Reads the header alone."""
-    with _opened(encoded) as image:
+    with _opened(encoded) as (image, _):
         return image.mode in _GREY_MODES
 
 
@@ -96,12 +152,14 @@ def check_pixels(height: int, width: int, subject: str) -> None:
 
 
 @contextmanager
-def _opened(encoded: Encoded) -> Iterator[Image.Image]:
-    source = encoded.name if encoded.content is None else io.BytesIO(encoded.content)
+def _opened(encoded: Encoded, whole: bool = False) -> Iterator[tuple[Image.Image, bytes]]:
+    """The image, and its bytes if it is to be read `whole`."""
     try:
-        with Image.open(source, formats=_FORMATS) as image:
+        in_place = not whole and encoded.content is None and encoded.member is None
+        content = b"" if in_place else encoded.read()
+        with Image.open(encoded.name if in_place else io.BytesIO(content), formats=_FORMATS) as image:
             check_pixels(image.height, image.width, "it")
-            yield image
+            yield image, content
     except MemoryError:
         raise
     except Exception as error:  # Pillow's decoders raise many kinds.
@@ -110,7 +168,8 @@ def _opened(encoded: Encoded) -> Iterator[Image.Image]:
             reason = "it is damaged, or not an image"
         elif isinstance(error, Image.DecompressionBombError):
             reason = f"it is over the limit of {MAX_PIXELS:,} pixels per image"
-        raise ValueError(f"Cannot use {encoded.name}: {reason}. Replace or remove it.") from error
+        remedy = "" if ". " in reason else " Replace or remove it."
+        raise ValueError(f"Cannot use {encoded.name}: {reason}.{remedy}") from error
 
 
 def _orientation(image: Image.Image) -> int:
@@ -122,27 +181,75 @@ def _orientation(image: Image.Image) -> int:
     return orientation
 
 
-def _eight_bit(image: Image.Image) -> Image.Image:
+def _upright(image: Image.Image) -> Image.Image:
+    if _orientation(image) != 1:
+        ImageOps.exif_transpose(image, in_place=True)
+    return image
+
+
+def _is_deep(image: Image.Image) -> bool:
+    if image.format in ("PNG", "TIFF") and image.mode.startswith("RGB"):
+        return any(_DEEP_COLOUR.search(str(tile.args)) for tile in getattr(image, "tile", ()))
+    return image.mode.startswith(("I", "F"))
+
+
+def _stored(image: Image.Image, content: bytes) -> tuple[Image.Image, np.ndarray | None]:
+    """The upright image as grey or RGB, and its `(H, W, C)` values if it has more than 8 bits."""
+    if not _is_deep(image):
+        return _opaque(_upright(image)), None
+    if not image.mode.startswith("RGB"):
+        return image, np.atleast_3d(_upright(image))
+    high, low = (np.asarray(_upright(each))[..., :3] for each in (image, _low_bytes(content)))
+    return image, high.astype(np.uint16) << 8 | low
+
+
+def _low_bytes(content: bytes) -> Image.Image:
+    """Pillow keeps the high bytes of 16-bit colour. Told the other byte order, it keeps the low ones."""
+
+    def swapped(mode: str) -> str:
+        is_big = mode[-1] == "B" or (mode[-1] == "N" and sys.byteorder == "big")
+        return mode[:-1] + ("L" if is_big else "B")
+
+    image = Image.open(io.BytesIO(content), formats=_FORMATS)
+    for index, tile in enumerate(image.tile):
+        args: Any = tile.args
+        image.tile[index] = tile._replace(
+            args=swapped(args) if isinstance(args, str) else (swapped(args[0]), *args[1:])
+        )
+    return image
+
+
+def _lossless_key(image: Image.Image, deep: np.ndarray | None) -> int:
+    return pixel_key(np.atleast_3d(image) if deep is None else deep)
+
+
+def _eight_bit(image: Image.Image, values: np.ndarray, white: float | None) -> Image.Image:
     """Pillow's own conversion clips deep grey images to white."""
-    if not image.mode.startswith(("I", "F")):
-        return image
-    values = np.asarray(image)
-    top = 1 if image.mode == "F" else 65535
-    if not 0 <= values.min() <= values.max() <= top:
-        raise ValueError(f"its values run from {values.min()} to {values.max()}, outside 0 to {top}")
-    # The high byte is also what Pillow keeps of 16-bit colour, and TensorFlow of any 16-bit PNG.
-    levels = np.rint(values * 255) if image.mode == "F" else values >> 8
+    if image.mode == "F" and white in (None, 65535) and (white is None or values.max() <= 1):
+        white = 1
+    elif white is None:  # A stray deep file among 8-bit ones.
+        white = 65535
+        if 0 < values.max() < 2**14:
+            raise ValueError(f"it is a 16-bit file whose values reach only {values.max()}. {depth.REMEDY}")
+    depth.require_within(values, white)
+    # The high byte is also what TensorFlow keeps of a 16-bit PNG.
+    levels = (values // 256 if white == 65535 else np.rint(values * (255 / white))).astype(np.uint8)
     if "transparency" in image.info:
-        levels[values == image.info["transparency"]] = 255
-    return Image.fromarray(levels.astype(np.uint8))
+        levels[(values == image.info["transparency"]).all(axis=2)] = 255
+    result = Image.fromarray(levels[..., 0] if levels.shape[2] == 1 else levels)
+    if image.mode == "RGBA":
+        result.putalpha(image.getchannel("A"))
+    return result
+
+
+def _opaque(image: Image.Image) -> Image.Image:
+    if image.has_transparency_data:
+        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
+    return image if image.mode in ("L", "RGB") else image.convert("RGB")
 
 
 def _fitted(image: Image.Image, shape: Shape) -> np.ndarray:
-    if image.has_transparency_data:
-        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
-    if image.mode not in ("L", "RGB"):
-        image = image.convert("RGB")
-    image = _resized(image, shape)
+    image = _resized(_opaque(image), shape)
     mode = "L" if shape[2] == 1 else "RGB"
     return np.asarray(image if image.mode == mode else image.convert(mode)).reshape(shape)
 

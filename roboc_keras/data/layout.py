@@ -1,102 +1,103 @@
-"""Finding the splits, classes and image files in a user's folder."""
+"""Finding the splits and classes among a user's folders."""
 
-import os
 import warnings
 from dataclasses import dataclass
-from pathlib import Path
 
-from roboc_keras.data.images import SUFFIXES
-from roboc_keras.data.names import listed, normalised
+from roboc_keras.data import split_names
+from roboc_keras.data.names import listed
+from roboc_keras.data.pools import UNSPLIT
+from roboc_keras.data.tree import Folder
 
-_SPLIT_OF = {
-    **dict.fromkeys(("train", "training"), "train"),
-    **dict.fromkeys(("val", "valid", "validation"), "validation"),
-    **dict.fromkeys(("test", "testing"), "test"),
-}
-_SYSTEM_NAMES = frozenset(
-    {"__macosx", "thumbs.db", "ehthumbs.db", "desktop.ini", "$recycle.bin", "@eadir", "icon\r", "lost+found"}
-)
+
+class NoClassFoldersError(ValueError):
+    """The labels may still be in a table."""
 
 
 @dataclass(frozen=True)
-class Layout:
-    """`splits` maps each split to its folder of class folders. It is empty if `root` itself is one."""
+class Classes:
+    """The class folders of one split, and the folder that they lie in or under."""
 
-    root: Path
-    splits: dict[str, Path]
+    parent: Folder
+    folders: dict[str, Folder]
 
-    @classmethod
-    def of(cls, root: Path) -> "Layout":
-        folders = subfolders(root)
-        # A folder named "train" that holds no folders is the class of trains.
-        splits = [name for name, path in folders.items() if name.lower() in _SPLIT_OF and subfolders(path)]
-        found = {_SPLIT_OF[name.lower()]: folders[name] for name in splits}
-        if len(found) < len(splits):
-            raise ValueError(
-                f"{root} has two folders for one split among {listed(splits)}. Keep one of them."
+
+def unwrapped(root: Folder) -> Folder:
+    """Unpacking an archive often adds a level, which is passed through unless it is a split."""
+    while (inner := _lone_folder(root)) and not inner.holds_images and not tables_in(root):
+        if not tables_in(inner) and (not inner.folders or _is_split_of_classes(inner)):
+            break
+        root = inner
+    return root
+
+
+def tables_in(folder: Folder) -> list[str]:
+    return sorted(file for file in folder.files if file.lower().endswith((".csv", ".tsv")))
+
+
+def find_splits(root: Folder, splits_inside_classes: bool) -> dict[str, Classes]:
+    """The class folders of each split, or of `UNSPLIT` alone."""
+    if not root.folders:
+        raise NoClassFoldersError(
+            f"{root.path} holds no class folders. Arrange the images as CLASS/IMAGE, or as train/CLASS/IMAGE "
+            "and test/CLASS/IMAGE, or list them with their labels in a CSV file."
+        )
+    if splits_inside_classes and (inside := _splits_inside_classes(root)):
+        return inside
+    said = split_names.splits_among(root.folders)
+    contents = {name: _contents(root.folders[name], meaning.split) for name, meaning in said.items()}
+    # A folder named "train" that holds no folders is the class of trains.
+    labelled = {name: meaning for name, meaning in said.items() if contents[name].folders}
+    if found := split_names.assigned(labelled, f"{root.path} has two folders"):
+        if others := [name for name in root.folders if name not in found.values()]:
+            warnings.warn(
+                f"Skipped {listed(others)} in {root.path}: not a split of class folders.", stacklevel=1
             )
-        if found:
-            if others := [name for name in folders if name not in splits]:
-                warnings.warn(
-                    f"Skipped {listed(others)} in {root}: not a split of class folders.", stacklevel=1
-                )
-            return cls(root, found)
-        if not folders:
-            raise ValueError(
-                f"{root} holds no class folders. Arrange the images as CLASS/IMAGE, or as train/CLASS/IMAGE "
-                "and test/CLASS/IMAGE."
-            )
-        only, *rest = folders.values()
-        # Unpacking an archive often adds a level.
-        if not rest and not only.is_symlink() and subfolders(only) and not _holds_images(only):
-            return cls.of(only)
-        return cls(root, {})
+        return {split: Classes(contents[name], contents[name].folders) for split, name in found.items()}
+    if len({meaning.split for meaning in said.values()}) > 1:
+        raise NoClassFoldersError(
+            f"{listed(list(said))} in {root.path} are splits, but hold no class folders. Arrange the images "
+            "as SPLIT/CLASS/IMAGE, or list them with their labels in a CSV file."
+        )
+    if (inner := _lone_folder(root)) and inner.folders and not inner.holds_images:
+        return find_splits(inner, splits_inside_classes)
+    return {UNSPLIT: Classes(root, root.folders)}
 
 
-def subfolders(folder: Path) -> dict[str, Path]:
-    """The visible folders in `folder` by name, in sorted order."""
-    paths = [Path(entry.path) for entry in _visible(folder) if entry.is_dir()]
-    named = {normalised(path.name): path for path in paths}
-    if len(named) < len(paths):
-        raise ValueError(f"{folder} has two folders whose names differ only in Unicode form. Merge them.")
-    return dict(sorted(named.items()))
+def _lone_folder(folder: Folder) -> Folder | None:
+    only, *rest = folder.folders.values() or [None]
+    return only if only and not rest and not only.is_link else None
 
 
-def images_by_class(folder: Path) -> tuple[dict[str, list[str]], list[str]]:
-    """The sorted image paths at any depth of each class folder, and the paths of the files left out."""
-    skipped = [entry.path for entry in _visible(folder) if not entry.is_dir()]
-    found = {}
-    for name, path in subfolders(folder).items():
-        files = _walk(path, visited={folder.resolve()})
-        found[name] = sorted(filter(_is_image, files), key=normalised)
-        skipped += [file for file in files if not _is_image(file)]
-    return found, skipped
+def _is_split_of_classes(folder: Folder) -> bool:
+    """`train/cat` is, but `train_and_more/train` and `my_training_data/test` are not."""
+    inner = {meaning.split for meaning in split_names.splits_among(folder.folders).values()}
+    meaning = split_names.parsed(folder.path.name)
+    return meaning is not None and meaning.is_plain and inner <= {meaning.split}
 
 
-def _walk(folder: Path, visited: set[Path]) -> list[str]:
-    """Links are followed, but into each folder only once."""
-    if (target := folder.resolve()) in visited:
-        return []
-    visited.add(target)
-    files = []
-    for entry in _visible(folder):
-        if entry.is_dir():
-            files += _walk(Path(entry.path), visited)
-        elif entry.is_file() or entry.is_symlink():  # A broken link is kept, to be reported by name.
-            files.append(entry.path)
-    return files
+def _contents(folder: Folder, split: str) -> Folder:
+    """The folder that holds the classes of a split, as in `train/train/CLASS` or `test/images/CLASS`."""
+    while (inner := _lone_folder(folder)) and not folder.holds_images:
+        meaning, words = split_names.parsed(inner.path.name), split_names.words(inner.path.name)
+        repeats = meaning is not None and meaning.split == split
+        generic = bool(words) and all(map(split_names.is_filler, words))
+        # Training cannot have a single class, but a test split can.
+        if not (repeats or generic or (split == "train" and inner.folders and not inner.holds_images)):
+            break
+        folder = inner
+    return folder
 
 
-def _visible(folder: Path) -> list[os.DirEntry[str]]:
-    with os.scandir(folder) as entries:
-        return [
-            entry for entry in entries if entry.name[0] != "." and entry.name.lower() not in _SYSTEM_NAMES
-        ]
-
-
-def _holds_images(folder: Path) -> bool:
-    return any(_is_image(entry.name) for entry in _visible(folder))
-
-
-def _is_image(path: str) -> bool:
-    return path[path.rfind(".") :].lower() in SUFFIXES
+def _splits_inside_classes(root: Folder) -> dict[str, Classes]:
+    """The layout `CLASS/train/IMAGE` beside `CLASS/test/IMAGE`."""
+    found: dict[str, Classes] = {}
+    for name, folder in root.folders.items():
+        said = split_names.splits_among(folder.folders)
+        if not said or len(said) < len(folder.folders) or folder.holds_images:
+            return {}
+        for split, inner in split_names.assigned(said, f"{folder.path} has two folders").items():
+            if not folder.folders[inner].holds_images:
+                return {}
+            found.setdefault(split, Classes(root, {})).folders[name] = folder.folders[inner]
+    is_split = len(split_names.splits_among(root.folders)) == len(root.folders)
+    return found if len(found) > 1 and not is_split else {}

@@ -1,21 +1,26 @@
 """From a name or a path to a dataset."""
 
-import hashlib
+import math
+import numbers
 import os
 import re
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
 from roboc_keras.data import catalog, idx
-from roboc_keras.data.batches import converted
-from roboc_keras.data.cache import cached
 from roboc_keras.data.cifar import read_cifar
-from roboc_keras.data.dataset import SPLITS, Dataset, Split, sources
+from roboc_keras.data.dataset import SPLITS, Dataset, Split
 from roboc_keras.data.folders import read_folders
+from roboc_keras.data.layout import unwrapped
 from roboc_keras.data.npz import read_npz
+from roboc_keras.data.pools import MemoryPool, Source
+from roboc_keras.data.selection import Options, select
 from roboc_keras.data.shapes import Request
+from roboc_keras.data.sketch import Sketch
+from roboc_keras.data.tree import DiskFolder, ZipFolder
 
 SAMPLE = "fashion_mnist_sample"
 DEBIAN_FOLDER = Path("/usr/share/datasets/fashion-mnist")
@@ -29,9 +34,11 @@ def load(
     image_size: tuple[int, int] | int | None = None,
     channels: int | None = None,
     splits: Collection[str] = SPLITS,
-    trained_on: bool = False,
+    trained_on: bool | Mapping[str, Any] | None = False,
+    hold_back: str = "content",
+    max_value: float | None = None,
 ) -> Dataset:
-    """Load a dataset by name, from a folder of class folders, or from an `.npz`.
+    """Load a dataset by name, or from a folder, a zip archive, a CSV table or an `.npz`.
 
     Args:
         name_or_path: "fashion_mnist_sample", a name that tensorflow-datasets knows, or a path.
@@ -39,25 +46,36 @@ def load(
         image_size: `(height, width)` to stretch the images to. By default the data decides.
         channels: 1 for grey or 3 for colour. By default the data decides.
         splits: Which of "train", "validation" and "test" to read. At least one must exist.
-        trained_on: Whether the model to be tested was trained on this data. A folder without splits keeps a
-            tenth of its images out of "train"; its "test" is then that tenth, and otherwise every image.
+        trained_on: The `sketch` of the dataset that trained the model, by which its training images are
+            recognised and kept out of "test"; or True if this very data trained it. Data without splits keeps
+            a tenth of its images out of "train". Its "test" is then that tenth, and otherwise every image.
+        hold_back: How that tenth is chosen. "name" is for runs that were stored without a sketch, and also
+            keeps their order of classes, their label numbers and their scale of 16-bit files.
+        max_value: The stored value that stands for white, such as 4095. By default the data decides.
     """
     request = Request.of(image_size, channels)
     splits = (splits,) if isinstance(splits, str) else tuple(splits)
     if not splits or not set(splits) <= set(SPLITS):
         raise ValueError(f"splits must be among {SPLITS}, not {splits}.")
+    if hold_back not in ("content", "name"):
+        raise ValueError(f"hold_back must be 'content' or 'name', not {hold_back!r}.")
+    if max_value is not None and not (isinstance(max_value, numbers.Real) and 0 < max_value < math.inf):
+        raise ValueError(f"max_value must be a positive number such as 4095, not {max_value!r}.")
+    past = Sketch.from_json(trained_on) if isinstance(trained_on, Mapping) else None
+    trained_here = past is None and bool(trained_on)
+    white = None if max_value is None else float(max_value)
+    options = Options(request, splits, trained_here, past or Sketch(), hold_back, white)
+    return select(_source(name_or_path, data_dir, options), options)
+
+
+def _source(name_or_path: str | Path, data_dir: str | Path | None, options: Options) -> Source:
     name = str(name_or_path)
     if not name:
         raise ValueError(f"The dataset is an empty string. Give a name, such as {SAMPLE}, or a path.")
     path = Path(name).expanduser()
     built_in = isinstance(name_or_path, str) and name in (SAMPLE, *catalog.CLASSICS)
     if not built_in and path.exists():
-        path = path.resolve()
-        if path.is_dir():
-            return read_folders(path, request, splits, trained_on)
-        if path.suffix.lower() != ".npz":
-            raise ValueError(f"{path} is neither a folder nor an .npz file. If it is an archive, unpack it.")
-        return read_npz(path, request, splits)
+        return _read_path(path.resolve(), options)
     if not built_in and (isinstance(name_or_path, Path) or not _could_be_name(name)):
         raise FileNotFoundError(f"There is no folder or file {path.absolute()}.")
 
@@ -67,16 +85,32 @@ def load(
             f"data_dir must be a folder, but {folder} is a file. Give the folder it is in."
         )
     if built_in:
-        wanted = sources(name, splits, ("train", "test"))
+        wanted = [split for split in ("train", "test") if split in options.splits]
+        if not wanted:
+            raise ValueError(f"{name} has no validation split, only train, test.")
         if dataset := _read_sample(wanted) if name == SAMPLE else _read_archives(name, folder, wanted):
-            return _converted(dataset, request)
-    return catalog.read_catalog(name, folder, request, splits)
+            pools = {split: MemoryPool((name, split), data) for split, data in dataset.splits.items()}
+            return Source.opened(name, pools, dataset.classes, dataset.class_names, named=True)
+    return catalog.read_catalog(name, folder)
+
+
+def _read_path(path: Path, options: Options) -> Source:
+    suffix = None if path.is_dir() else path.suffix.lower()
+    if suffix == ".npz":
+        return read_npz(path, options.splits, options.legacy)
+    if suffix not in (None, ".zip"):
+        raise ValueError(
+            f"{path} is neither a folder nor an .npz, .zip or .csv file. If it is an archive, unpack it."
+        )
+    root = unwrapped(ZipFolder.of(path) if suffix else DiskFolder(path))
+    return read_folders(str(path), root, options.splits, options.legacy)
 
 
 def _could_be_name(text: str) -> bool:
     """Names look like `svhn_cropped`, `emnist/letters` or `imagenette/160px-v2:1.0.0`."""
     shaped = re.fullmatch(r"(\w[\w -]*)(/[\w.+-]+)?(:[\d.*]+)?", text)
-    return shaped is not None and not text.lower().endswith(".npz") and not Path(shaped[1]).is_dir()
+    is_file = text.lower().endswith((".npz", ".zip", ".csv", ".tsv"))
+    return shaped is not None and not is_file and not Path(shaped[1]).is_dir()
 
 
 def _read_sample(splits: Collection[str]) -> Dataset:
@@ -100,19 +134,3 @@ def _read_archives(name: str, data_dir: Path | None, splits: Collection[str]) ->
         if catalog.is_prepared(name, data_dir):
             return None
         raise
-
-
-def _converted(dataset: Dataset, request: Request) -> Dataset:
-    shape = request.shape(lambda: dataset.image_shape)
-    if shape == dataset.image_shape:
-        return dataset
-
-    def convert(name: str, split: Split) -> Split:
-        state = hashlib.sha256(np.ascontiguousarray(split.images).data).hexdigest()
-        images = cached(
-            (dataset.name, name, shape), state, len(split), lambda: converted(split.images, shape)
-        )
-        return Split(images, split.labels)
-
-    found = {name: convert(name, split) for name, split in dataset.splits.items()}
-    return Dataset.of(dataset.name, found, dataset.classes, dataset.class_names)

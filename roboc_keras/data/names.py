@@ -3,12 +3,22 @@
 import re
 import unicodedata
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 
 def normalised(name: str) -> str:
-    """macOS writes an accent apart from its letter, and other systems join them."""
+    """macOS writes an accent apart from its letter, and other systems join them.
+
+    Bytes that are not UTF-8, which Python carries as surrogates, are read as Latin-1.
+    """
+    if not name.isascii():
+        name = re.sub("[\udc80-\udcff]", lambda byte: chr(ord(byte[0]) - 0xDC00), name)
     return unicodedata.normalize("NFC", name)
+
+
+def in_order(names: Collection[str]) -> list[str]:
+    """Sorted as numbers if they all are, else as text."""
+    return sorted(sorted(names), key=int) if _are_numbers(names) else sorted(names)
 
 
 def listed(names: Sequence[str], most: int = 10) -> str:
@@ -21,15 +31,7 @@ def positions(
 ) -> list[int]:
     """The model's output for each of the classes `used`, which are indices into the dataset's `names`."""
     if model_names is None:
-        if len(names) == classes:
-            return list(used)
-        # Only where numeric and sorted order agree is it certain which outputs the numbers stand for.
-        if _are_outputs(names, classes) and {len(name) for name in names} == {len(str(classes - 1))}:
-            return [int(names[index]) for index in used]
-        raise ValueError(
-            f"The data has {len(names)} classes ({listed(names)}), but the model has {classes} and no names "
-            "to match them by. Give the data one folder for each of the model's classes, even if empty."
-        )
+        return _unnamed_positions(names, used, classes)
     if _are_outputs(names, classes) and not any(name.isdecimal() for name in model_names):
         return [int(names[index]) for index in used]
     exact = {normalised(name): output for output, name in enumerate(model_names)}
@@ -45,10 +47,52 @@ def positions(
     return outputs
 
 
+def outputs_of_labels(
+    subject: str, labels: Sequence[int], model_names: Sequence[str] | None, classes: int
+) -> list[int]:
+    """The model's output for each of the integer `labels`, which come without names."""
+    if model_names and _are_numbers(model_names):
+        return positions([str(label) for label in labels], range(len(labels)), model_names, classes)
+    if max(labels) >= classes:
+        raise ValueError(
+            f"{subject} has labels up to {max(labels)}, but the model has {classes} classes. Number the "
+            f"labels like its outputs, from 0 to {classes - 1}."
+        )
+    return list(labels)
+
+
+def _unnamed_positions(names: Sequence[str], used: Sequence[int], classes: int) -> list[int]:
+    if _are_outputs(names, classes):
+        return [int(names[index]) for index in used]
+    remedy = (
+        f"Name each class after its output, 0 to {classes - 1}, or pass the model's `class_names` to "
+        "`matched_to`."
+    )
+    if len(names) != classes:
+        raise ValueError(
+            f"The data has {len(names)} classes ({listed(names)}), but the model has {classes} and no names "
+            f"to match them by. Give the data one folder for each class of the model, even if empty. {remedy}"
+        )
+    if _are_numbers(names) and sorted(names) != in_order(names):
+        raise ValueError(
+            f"The model has no class names, and its outputs may follow {listed(names)} sorted as numbers or "
+            f"as text. {remedy}"
+        )
+    return list(used)
+
+
+def _are_numbers(names: Collection[str]) -> bool:
+    """Whether each name is a different whole number."""
+    numbers = {int(name) for name in names if name.isdecimal() and len(name) < 20}
+    return len(numbers) == len(names)
+
+
 def _are_outputs(names: Sequence[str], classes: int) -> bool:
-    return all(name.isdecimal() and int(name) < classes for name in names)
+    return _are_numbers(names) and all(int(name) < classes for name in names)
 
 
 def _loosely(name: str) -> str:
-    """A folder cannot be named "T-shirt/top", so case and separators are passed over."""
+    """A folder cannot be named "T-shirt/top", so case, separators and leading zeros are passed over."""
+    if name.isdecimal():
+        return name.lstrip("0")
     return re.sub(r"(?<=\w)[\s_/\\:-]+(?=\w)", " ", normalised(name).casefold().strip())

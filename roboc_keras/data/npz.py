@@ -1,95 +1,159 @@
-"""A dataset from an `.npz` with Keras's keys, read a chunk at a time."""
+"""A dataset from an `.npz`, read a chunk at a time."""
 
 import math
+import tokenize
 import zipfile
 import zlib
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 
 import numpy as np
 from numpy.lib import format as npy
 
-from roboc_keras.data.batches import converted
-from roboc_keras.data.cache import cached, stamp
-from roboc_keras.data.dataset import Dataset, Split, sources
+from roboc_keras.data import split_names
+from roboc_keras.data.cache import stamp
+from roboc_keras.data.dataset import SPLITS
 from roboc_keras.data.images import check_pixels
-from roboc_keras.data.names import listed, normalised
-from roboc_keras.data.shapes import Request, chunk_rows
+from roboc_keras.data.names import in_order, listed, normalised
+from roboc_keras.data.pools import UNSPLIT, ArrayPool, Source
+from roboc_keras.data.shapes import chunk_rows
+from roboc_keras.data.tree import opened_zip
 from roboc_keras.inputs import checked
 
 MAX_CLASSES = 1_000_000
-_KEYS = {
-    "train": [("x_train", "y_train")],
-    "validation": [(f"x_{word}", f"y_{word}") for word in ("val", "valid", "validation")],
-    "test": [("x_test", "y_test"), ("images", "labels")],  # The second pair is an evaluation's output.
-}
+MAX_WHOLE_BYTES = 2**32  # Of an array that cannot be read in chunks.
+MAX_IMAGE_VALUES = 320_000_000
+_IMAGE_WORDS = frozenset({"x", "image", "images", "img", "imgs", "data"})
+_LABEL_WORDS = frozenset({"y", "label", "labels", "target", "targets"})
+_DAMAGE = (
+    *(ValueError, EOFError, KeyError, OSError, RuntimeError, SyntaxError),
+    *(zipfile.BadZipFile, zlib.error, tokenize.TokenError),
+)
 
 
-def read_npz(path: Path, request: Request, splits: Collection[str]) -> Dataset:
-    if not zipfile.is_zipfile(path):
-        raise ValueError(f"{path} is not an .npz file, or is cut short. Write it with `numpy.savez`.")
-    with np.load(path, allow_pickle=False) as file:
-        spelt = {key.lower(): key for key in file.files}
-        keys = {}
-        for split, pairs in _KEYS.items():
-            for images_key, labels_key in pairs:
-                if images_key in spelt and split not in keys:
-                    if labels_key in spelt:
-                        keys[split] = spelt[images_key], spelt[labels_key]
-                    elif split in splits:
-                        raise ValueError(f"{path} has {images_key} but no {labels_key}.")
-        if not keys:
-            raise ValueError(
-                f"{path} holds {listed(file.files)}, but needs x_train and y_train, or x_test and y_test."
-            )
-        wanted = sources(str(path), splits, keys)
-        images = {split: _Images(path, file.zip, key) for split, (key, _) in keys.items()}
-        labels, classes, names = _read_labels(path, file, {s: (keys[s][1], images[s].count) for s in keys})
-        shape = request.shape(lambda: next(iter(images.values())).shape)
-        found = {split: Split(images[source].load(shape), labels[source]) for split, source in wanted.items()}
-    return Dataset.of(str(path), found, classes, names)
+def read_npz(path: Path, splits: Collection[str], legacy: bool) -> Source:
+    archive = opened_zip(path)
+    stored = [name.removesuffix(".npy") for name in archive.namelist() if name.endswith(".npy")]
+    keys = _paired_keys(path, stored, splits)
+    pools = {split: _Images(_Array(path, archive, key)) for split, (key, _) in keys.items()}
+    labels = {split: _Array(path, archive, key) for split, (_, key) in keys.items()}
+    names = _class_names(_Array(path, archive, "class_names")) if "class_names" in stored else None
+    classes, names = _read_labels(pools, labels, names, legacy)
+
+    # Test labels alone may simply lack a class, so only data to train on is renumbered.
+    is_one_hot = any(math.prod(array.shape[1:]) > 1 for array in labels.values())
+    if not (names or legacy or is_one_hot) and pools.keys() & {"train", UNSPLIT}:
+        used = np.unique(np.concatenate([pool.labels for pool in pools.values()]))
+        if len(used) < classes:
+            classes, names = len(used), [str(label) for label in used]
+            for pool in pools.values():
+                pool.labels = np.searchsorted(used, pool.labels)
+    return Source.opened(str(path), pools, classes, names)
 
 
-class _Images:
-    """One array of images inside the archive. Only its header is read until `load`."""
+def _paired_keys(path: Path, stored: Sequence[str], wanted: Collection[str]) -> dict[str, tuple[str, str]]:
+    """The keys of each split's images and labels, such as `x_train` or `train_images`."""
+
+    def keys_with(role: frozenset[str]) -> dict[str, str]:
+        said, plain = {}, []
+        for key in stored:
+            words = split_names.words(key)
+            if meaning := split_names.parsed(key):
+                is_label = bool(_LABEL_WORDS.intersection(words))
+                if (
+                    role.intersection(words)
+                    and set(meaning.rest) <= role
+                    and is_label == (role is _LABEL_WORDS)
+                ):
+                    said[key] = meaning
+            elif key.lower() in role:
+                plain.append(key)
+        found = split_names.assigned(said, f"{path} has two arrays")
+        if "test" not in found and {"images", "labels"} <= set(map(str.lower, stored)):
+            # An evaluation's output.
+            return found | {"test": next(key for key in plain if key.lower() in ("images", "labels"))}
+        return found or dict.fromkeys([UNSPLIT] if len(plain) == 1 else [], "".join(plain))
+
+    images, labels = keys_with(_IMAGE_WORDS), keys_with(_LABEL_WORDS)
+    for split, key in images.items():
+        if split in wanted and split not in labels:
+            raise ValueError(f"{path} has {key} but no y_{split}, which would hold its labels.")
+    if paired := {s: (images[s], labels[s]) for s in (*SPLITS, UNSPLIT) if s in images and s in labels}:
+        return paired
+    raise ValueError(f"{path} holds {listed(stored)}, but needs x_train and y_train, or x_test and y_test.")
+
+
+class _Array:
+    """One array inside the archive. Only its header is read at first, and held to the member's real size."""
 
     def __init__(self, path: Path, archive: zipfile.ZipFile, key: str) -> None:
         self.path, self.archive, self.key = path, archive, key
-        with _blaming(path, key), archive.open(f"{key}.npy") as member:
+        with self.blamed(), archive.open(f"{key}.npy") as member:
             old = npy.read_magic(member) == (1, 0)
             header = npy.read_array_header_1_0(member) if old else npy.read_array_header_2_0(member)
-            self.stored_shape, self.fortran_order, self.dtype = header
+            self.shape, self.fortran_order, self.dtype = header
             self.offset = member.tell()
-            if (
-                self.dtype.kind not in "biuf"
-                or len(self.stored_shape) not in (3, 4)
-                or 0 in self.stored_shape
-            ):
+            if self.dtype.hasobject:
+                raise ValueError("Object arrays are unsafe to read. Save numbers or text, not objects.")
+            self.bytes = math.prod(self.shape) * self.dtype.itemsize
+            held = archive.getinfo(f"{key}.npy").file_size - self.offset
+            if self.bytes != held or min(self.shape, default=0) < 0 or not self.dtype.itemsize:
+                raise ValueError(f"its header claims {self.dtype} {self.shape}, but it holds {held:,} bytes.")
+
+    def __str__(self) -> str:
+        return f"{self.key} in {self.path}"
+
+    def whole(self) -> np.ndarray:
+        with self.blamed():
+            if self.bytes > MAX_WHOLE_BYTES:
                 raise ValueError(
-                    f"images must be numbers of shape (N, H, W) or (N, H, W, C), but these are {self.dtype} "
-                    f"of shape {self.stored_shape}."
+                    f"it must be read whole, but is over the limit of {MAX_WHOLE_BYTES:,} bytes."
                 )
-            self.count, *self.shape = _channels_last(np.broadcast_to(False, self.stored_shape)).shape
-            check_pixels(self.shape[0], self.shape[1], "each image")
+            with self.archive.open(f"{self.key}.npy") as member:
+                return npy.read_array(member)
 
-    def load(self, shape: tuple[int, int, int]) -> np.ndarray:
-        def chunks() -> Iterator[np.ndarray]:
-            with _blaming(self.path, self.key):
-                for chunk in self._stored_chunks():
-                    yield from converted(_as_stored_pixels(_channels_last(chunk)), shape)
-
-        return cached((str(self.path), self.key, shape), stamp(self.path), self.count, chunks)
-
-    def _stored_chunks(self) -> Iterator[np.ndarray]:
-        # In Fortran order each image is spread over the whole array.
-        rows = self.count if self.fortran_order else chunk_rows(self.shape)
-        with self.archive.open(f"{self.key}.npy") as member:
+    def chunks(self, rows: int) -> Iterator[np.ndarray]:
+        if self.fortran_order:  # Each image is spread over the whole array.
+            yield self.whole()
+            return
+        with self.blamed(), self.archive.open(f"{self.key}.npy") as member:
             member.read(self.offset)
-            for start in range(0, self.count, rows):
-                shape = (min(rows, self.count - start), *self.stored_shape[1:])
-                values = np.frombuffer(member.read(math.prod(shape) * self.dtype.itemsize), self.dtype)
-                yield values.reshape(shape, order="F" if self.fortran_order else "C")
+            for start in range(0, self.shape[0], rows):
+                shape = (min(rows, self.shape[0] - start), *self.shape[1:])
+                content = member.read(math.prod(shape) * self.dtype.itemsize)
+                yield np.frombuffer(content, self.dtype).reshape(shape)
+
+    @contextmanager
+    def blamed(self) -> Iterator[None]:
+        try:
+            yield
+        except _DAMAGE as error:
+            raise ValueError(f"Cannot use {self}: {error}") from error
+
+
+class _Images(ArrayPool):
+    def __init__(self, array: _Array) -> None:
+        self.array, self.identity, self.state = array, (str(array.path), array.key), stamp(array.path)
+        with array.blamed():
+            if array.dtype.kind not in "biuf" or len(array.shape) not in (3, 4) or 0 in array.shape:
+                raise ValueError(
+                    f"images must be numbers of shape (N, H, W) or (N, H, W, C), but these are {array.dtype} "
+                    f"of shape {array.shape}."
+                )
+            self.count, *self.shape = _channels_last(np.broadcast_to(False, array.shape)).shape
+            check_pixels(self.shape[0], self.shape[1], "each image")
+            if math.prod(self.shape) > MAX_IMAGE_VALUES:
+                raise ValueError(f"each image is over the limit of {MAX_IMAGE_VALUES:,} values.")
+
+    def __str__(self) -> str:
+        return str(self.array)
+
+    def natural_shape(self) -> Sequence[int]:
+        return self.shape
+
+    def _chunks(self) -> Iterator[np.ndarray]:
+        return map(_channels_last, self.array.chunks(chunk_rows(self.shape)))
 
 
 def _channels_last(images: np.ndarray) -> np.ndarray:
@@ -98,58 +162,42 @@ def _channels_last(images: np.ndarray) -> np.ndarray:
     return np.moveaxis(images, 1, 3) if images.shape[1] in (1, 3) and images.shape[3] > 4 else images
 
 
-def _as_stored_pixels(images: np.ndarray) -> np.ndarray:
-    """Integers are levels from 0 to 255; floats and booleans lie in [0, 1]."""
-    if images.dtype.kind in "fb":
-        return checked(images, np.zeros(len(images)))[0].astype(np.float32, copy=False)
-    if images.dtype != np.uint8 and (images.min() < 0 or images.max() > 255):
-        raise ValueError(
-            f"integer images must lie in 0 to 255, but some run from {images.min()} to {images.max()}. "
-            "Store them as floats in [0, 1]."
-        )
-    return images.astype(np.uint8, copy=False)
+def _class_names(array: _Array) -> list[str]:
+    with array.blamed():
+        if math.prod(array.shape) > MAX_CLASSES:
+            raise ValueError(f"there can be at most {MAX_CLASSES:,} classes.")
+    names = [*map(_text, array.whole().flat)]
+    if len(set(names)) < len(names):
+        raise ValueError(f"Cannot use {array}: two classes have the same name.")
+    return names
 
 
 def _read_labels(
-    path: Path, file: np.lib.npyio.NpzFile, keys: dict[str, tuple[str, int]]
-) -> tuple[dict[str, np.ndarray], int, list[str] | None]:
-    """Each split's labels, and the count and names of the classes, given each split's key and length."""
-    stored = {}
-    for split, (key, _) in keys.items():
-        with _blaming(path, key):
-            stored[split] = file[key]
+    pools: dict[str, _Images], arrays: dict[str, _Array], names: list[str] | None, legacy: bool
+) -> tuple[int, list[str] | None]:
+    """Give each pool its labels, and return the count and names of the classes."""
+    for split, array in arrays.items():
+        if (count := math.prod(array.shape[:1])) != pools[split].count:
+            raise ValueError(f"Cannot use {array}: there are {pools[split].count} images but {count} labels.")
+    stored = {split: array.whole() for split, array in arrays.items()}
     words = {s: [*map(_text, values.flat)] for s, values in stored.items() if values.dtype.kind in "SU"}
-    with _blaming(path, "class_names"):
-        names = [*map(_text, file["class_names"].flat)] if "class_names" in file.files else None
-        if names and len(set(names)) < len(names):
-            raise ValueError("two classes have the same name.")
-    names = names or sorted(set().union(*words.values())) or None
+    names = names or (sorted if legacy else in_order)(set().union(*words.values())) or None
     index = {name: label for label, name in enumerate(names or ())}
 
-    labels, classes = {}, len(index)
-    for split, (key, count) in keys.items():
-        with _blaming(path, key):
+    classes = len(index)
+    for split, pool in pools.items():
+        with arrays[split].blamed():
             values = stored[split]
             if split in words:
                 if strangers := set(words[split]) - index.keys():
                     raise ValueError(f"{listed(sorted(strangers))} is not in class_names.")
                 values = np.array([index[word] for word in words[split]])
-            labels[split] = checked(np.broadcast_to(np.uint8(0), (count, 1, 1, 1)), values, allow_uint8=True)[
-                1
-            ]
-            classes = max(classes, int(labels[split].max()) + 1, *values.shape[1:])
+            _, pool.labels = checked(np.zeros((pool.count, 1, 1, 1), np.uint8), values, allow_uint8=True)
+            classes = max(classes, int(pool.labels.max()) + 1, *values.shape[1:])
             if classes > (most := len(index) or MAX_CLASSES):
                 raise ValueError(f"the labels need {classes:,} classes, but there can be at most {most:,}.")
-    return labels, classes, names
+    return classes, names
 
 
 def _text(name: object) -> str:
-    return normalised(name.decode() if isinstance(name, bytes) else str(name))
-
-
-@contextmanager
-def _blaming(path: Path, key: str) -> Iterator[None]:
-    try:
-        yield
-    except (ValueError, EOFError, KeyError, zipfile.BadZipFile, zlib.error) as error:
-        raise ValueError(f"Cannot use {key} in {path}: {error}") from error
+    return normalised(name.decode(errors="surrogateescape") if isinstance(name, bytes) else str(name))

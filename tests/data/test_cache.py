@@ -45,7 +45,18 @@ def test_a_failure_leaves_nothing_behind(entries):
 def test_a_truncated_entry_is_rebuilt(entries, length):
     ones("a")
     os.truncate(entries()[0], length)
-    assert ones("a").sum() == 1000
+    with pytest.warns(UserWarning, match="damaged, and is rebuilt"):
+        assert ones("a").sum() == 1000
+
+
+@pytest.mark.parametrize("place", [20, 500, -1], ids=["header", "pixels", "checksum"])
+def test_an_entry_with_one_flipped_bit_is_rebuilt(entries, place):
+    ones("a")
+    content = bytearray(entries()[0].read_bytes())
+    content[place] ^= 2
+    entries()[0].write_bytes(content)
+    with pytest.warns(UserWarning, match="damaged, and is rebuilt"):
+        assert ones("a").tolist() == [1] * 1000
 
 
 def test_a_new_state_replaces_the_old_one_and_debris(entries):

@@ -50,8 +50,6 @@ def test_without_names_folders_count_in_order_only_if_all_are_there():
     assert matched(("cat", "dog"), [1, 0], None, 2) == [1, 0]
     with pytest.raises(ValueError, match="one folder for each"):
         matched(("cat", "eel"), [0, 1], None, 3)
-    with pytest.raises(ValueError, match="one folder for each"):
-        matched(("10", "2"), [0, 1], None, 12)
 
 
 def test_unnamed_labels_must_fit_the_model():

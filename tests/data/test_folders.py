@@ -92,8 +92,10 @@ def test_a_lone_test_folder_serves_evaluation_and_not_training(tmp_path):
 def test_validation_stands_in_for_a_missing_test_split(pets):
     (pets / "test").rename(pets / "val")
     assert load(pets).test is None
-    with pytest.warns(UserWarning, match="stands in"):
-        assert len(load(pets, splits=["test"]).test) == 6
+    with warnings.catch_warnings(action="error"):
+        dataset = load(pets, splits=["test"])
+    assert (len(dataset.test), dataset.test_source) == (6, "validation")
+    assert "test 6 (validation)" in dataset.describe()
 
 
 def test_a_bare_folder_never_tests_a_model_on_its_training_images(tmp_path):

@@ -41,7 +41,7 @@ def test_labels_load_in_any_common_form(npz, labels):
 
 
 def test_names_come_from_text_labels_or_from_class_names(npz):
-    dataset = load(npz(y_train=np.array(["a", "b", "c"])[LABELS], x_test=IMAGES[:1], y_test=[b"c"]))
+    dataset = load(npz(y_train=np.array(["a", "b", "c"])[LABELS], x_test=~IMAGES[:1], y_test=[b"c"]))
     assert (dataset.class_names, dataset.test.labels.tolist()) == (("a", "b", "c"), [2])
     dataset = load(npz(class_names=list("zyxw")))
     assert (dataset.classes, dataset.class_names) == (4, tuple("zyxw"))
@@ -59,7 +59,7 @@ def test_arrays_are_brought_to_the_size_and_channels_asked_for(npz):
 @pytest.mark.parametrize(
     ("arrays", "message"),
     [
-        ({"x_train": IMAGES * 1.0}, "x_train.*Divide by 255"),
+        ({"x_train": IMAGES / 127.5 - 1}, "x_train.*standardisation"),
         ({"x_train": IMAGES * np.nan}, "x_train.*NaN"),
         ({"x_train": IMAGES.astype(int) * 9}, "0 to 255"),
         ({"x_train": IMAGES.reshape(6, -1)}, r"\(6, 35\)"),

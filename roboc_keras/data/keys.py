@@ -1,0 +1,39 @@
+"""A 64-bit key for each image, which depends on its content alone: not on its name, place or loaded size.
+
+The held-back tenth and the sketch in every stored model rest on these keys, so they must never change.
+"""
+
+import numpy as np
+from xxhash import xxh3_64_intdigest
+
+_JPEG_METADATA = frozenset({*range(0xE0, 0xF0), 0xFE})
+
+
+def pixel_keys(images: np.ndarray) -> np.ndarray:
+    """The keys of `(N, H, W, C)` values as stored. Bytes and floats agree, as do grey and grey in RGB."""
+    return np.fromiter(map(pixel_key, images), np.uint64, len(images))
+
+
+def pixel_key(values: np.ndarray) -> int:
+    if values.dtype != np.uint8:
+        levels = values.astype(np.float32)
+        highest = levels.max()
+        if values.dtype.kind in "fb" and highest <= 1:
+            levels *= 255
+        with np.errstate(invalid="ignore"):  # Values out of range are refused when the pixels are read.
+            values = np.rint(levels).astype("u1" if highest <= 255 else "<u4")
+    if values.shape[2] == 3:
+        red = values[..., 0].tobytes()
+        if red == values[..., 1].tobytes() and red == values[..., 2].tobytes():
+            return xxh3_64_intdigest(red)
+    return xxh3_64_intdigest(values.tobytes())
+
+
+def file_key(content: bytes) -> int:
+    """The key of a lossy file, whose pixels vary with the decoder. Tagging a JPEG does not change it."""
+    start = 0
+    if content.startswith(b"\xff\xd8"):
+        start = 2
+        while len(segment := content[start : start + 4]) == 4 and segment[1] in _JPEG_METADATA:
+            start += 2 + int.from_bytes(segment[2:], "big")
+    return xxh3_64_intdigest(memoryview(content)[start:])
