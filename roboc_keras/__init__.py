@@ -4,18 +4,22 @@ A *classifier* is any Keras model from float images in [0, 1] to logits.
 """
 
 from roboc_keras import (
+    adapters,
     attacks,
     balls,
     bounds,
     centers,
     data,
+    forward,
     layers,
     models,
     objectives,
+    provenance,
     recipes,
     runs,
     training,
 )
+from roboc_keras.adapters import adapt
 from roboc_keras.balls import L1, L2, Linf
 from roboc_keras.evaluation import Report, evaluate
 from roboc_keras.heads import class_names, encoder, with_orthogonal_head
@@ -32,6 +36,8 @@ __all__ = [
     "Linf",
     "OrthogonalDense",
     "Report",
+    "adapt",
+    "adapters",
     "attacks",
     "balls",
     "bounds",
@@ -41,9 +47,11 @@ __all__ = [
     "encoder",
     "evaluate",
     "export",
+    "forward",
     "layers",
     "models",
     "objectives",
+    "provenance",
     "recipes",
     "runs",
     "training",

@@ -1,10 +1,14 @@
 """A Sequential, Functional or nested Keras model as a flat list of layer calls."""
 
-from dataclasses import dataclass, replace
+import inspect
+import weakref
+from dataclasses import dataclass
 from typing import Any
 
 import keras
 from keras.src.models.functional import Functional
+
+_MISREAD: weakref.WeakSet[keras.Model] = weakref.WeakSet()
 
 
 @dataclass(frozen=True)
@@ -19,17 +23,21 @@ class Call:
     node: Any = None
     """Keras's record of the arguments. None stands for one tensor and nothing else."""
     training: bool | None = None
-    """The mode that the model's author fixed, as in `base(images, training=False)`."""
+    """The mode that the model's author fixed, as in `base(images, training=False)`, here or on an earlier call."""
 
     def __call__(self, *tensors: Any, training: bool) -> Any:
         """Call the layer as the model would."""
-        args, kwargs = tensors, {}
-        if self.node is not None:
-            symbols = map(id, self.node.input_tensors)
-            args, kwargs = self.node.arguments.fill_in(dict(zip(symbols, tensors, strict=True)))
+        args, kwargs = self.arguments(*tensors)
         if isinstance(self.layer, keras.Layer):
             kwargs = {**kwargs, "training": self.mode(training)}
         return self.layer(*args, **kwargs)
+
+    def arguments(self, *tensors: Any) -> tuple[Any, dict[str, Any]]:
+        """The call's positional and keyword arguments, with `tensors` as its inputs."""
+        if self.node is None:
+            return tensors, {}
+        symbols = map(id, self.node.input_tensors)
+        return self.node.arguments.fill_in(dict(zip(symbols, tensors, strict=True)))
 
     def mode(self, training: bool) -> bool:
         return training if self.training is None else self.training
@@ -49,9 +57,25 @@ def calls(model: keras.Model) -> list[Call]:
 
     A model that cannot be opened, such as a subclass with its own `call`, stays whole as one call.
     """
-    flat: list[Call] = []
-    _append(Call(model, (0,)), flat)
-    return flat
+    reader = _Reader()
+    reader.append(model, (0,))
+    return reader.calls
+
+
+def keep_whole(model: keras.Model) -> None:
+    """Record that Keras computes something else than the calls of `model`. It is never opened again."""
+    if _nodes(model):
+        _MISREAD.add(model)
+
+
+def is_misread(model: keras.Model) -> bool:
+    """Whether `keep_whole` has closed `model`."""
+    return model in _MISREAD
+
+
+def is_whole(model: keras.Model) -> bool:
+    """Whether `model` is simply called, and not read layer by layer."""
+    return not _nodes(model)
 
 
 def as_input(model: keras.Model, images: Any) -> Any:
@@ -68,25 +92,46 @@ def as_input(model: keras.Model, images: Any) -> Any:
     return images
 
 
-def _append(call: Call, flat: list[Call]) -> int:
-    """Add `call`, or the calls inside it, to `flat`. Returns the number of its result."""
-    nodes = _nodes(call.layer) if call.takes_only_inputs else None
-    if not nodes or (call.node and call.node.input_tensors[0].ndim != call.layer.inputs[0].ndim):
-        flat.append(call)
-        return len(flat)
-    model, (number,) = call.layer, call.inputs
-    # A Sequential model casts its input to its own dtype, and any model to that of its `Input`.
-    dtypes = [model.input_dtype] if isinstance(model, keras.Sequential) else []
-    for dtype in (*dtypes, model.inputs[0].dtype):
-        if dtype != "float32":
-            number = _append(Call(keras.layers.Identity(dtype=dtype, name=model.name), (number,)), flat)
-    numbers = {id(model.inputs[0]): number}
-    for node in nodes:
-        inner = Call(node.operation, tuple(numbers[id(x)] for x in node.input_tensors), node)
-        fixed = node.arguments.kwargs.get("training")
-        number = _append(replace(inner, training=call.training if fixed is None else fixed), flat)
-        numbers[id(node.outputs[0])] = number
-    return number
+class _Reader:
+    """Collects calls in Keras's running order.
+
+    Keras keeps a `training` argument in force for every later layer of the pass, not only for the layer that
+    was given it.
+    """
+
+    def __init__(self) -> None:
+        self.calls: list[Call] = []
+        self._fixed: dict[str, Any] = {}
+
+    def append(self, layer: Any, inputs: tuple[int, ...], node: Any = None) -> int:
+        """Add a call of `layer`, or the calls inside it. Returns the number of its result."""
+        if node is not None and isinstance(layer, keras.Layer) and "training" in node.arguments.kwargs:
+            self._fixed = node.arguments.kwargs
+        call = Call(layer, inputs, node, self._mode_of(layer))
+        nodes = _nodes(layer) if call.takes_only_inputs else None
+        if not nodes or (node and node.input_tensors[0].ndim != layer.inputs[0].ndim):
+            self.calls.append(call)
+            return len(self.calls)
+        (number,) = inputs
+        # A Sequential model casts its input to its own dtype, and any model to that of its `Input`.
+        dtypes = [layer.input_dtype] if isinstance(layer, keras.Sequential) else []
+        for dtype in (*dtypes, layer.inputs[0].dtype):
+            if dtype != "float32":
+                number = self.append(keras.layers.Identity(dtype=dtype, name=layer.name), (number,))
+        numbers = {id(layer.inputs[0]): number}
+        for inner in nodes:
+            number = self.append(inner.operation, tuple(numbers[id(x)] for x in inner.input_tensors), inner)
+            numbers[id(inner.outputs[0])] = number
+        return number
+
+    def _mode_of(self, layer: Any) -> bool | None:
+        if "training" not in self._fixed:
+            return None
+        if self._fixed["training"] is not None:
+            return bool(self._fixed["training"])
+        # After `training=None` each layer takes its own default, which for image augmentation is True.
+        parameter = inspect.signature(layer.call).parameters.get("training")
+        return parameter is not None and parameter.default is True
 
 
 def _nodes(model: Any) -> list[Any] | None:
@@ -94,7 +139,11 @@ def _nodes(model: Any) -> list[Any] | None:
     kind = type(model)
     if not isinstance(model, keras.Model) or kind.__call__ is not keras.Model.__call__:
         return None
-    if kind.call not in (keras.Sequential.call, Functional.call) or "call" in vars(model):
+    if (
+        kind.call not in (keras.Sequential.call, Functional.call)
+        or "call" in vars(model)
+        or is_misread(model)
+    ):
         return None
     graph = model._functional if isinstance(model, keras.Sequential) else model
     if graph is None or model.activity_regularizer or len(graph.inputs) != 1 or len(graph.outputs) != 1:
@@ -105,6 +154,8 @@ def _nodes(model: Any) -> list[Any] | None:
     for node in nodes:
         if not known.issuperset(map(id, node.input_tensors)) or not _gives_one_plain_tensor(node):
             return None
+        if isinstance(node.operation, keras.Model) and len(node.arguments.args) > 1:
+            return None  # It was given `training` by position.
         known.add(id(node.outputs[0]))
     return nodes if keras.backend.is_float_dtype(graph.inputs[0].dtype) else None
 

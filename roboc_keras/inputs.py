@@ -5,6 +5,8 @@ from typing import Any
 import keras
 import numpy as np
 
+from roboc_keras.state import restored
+
 
 def checked(
     images: Any, labels: Any, classifier: keras.Model | None = None, *, allow_uint8: bool = False
@@ -14,7 +16,7 @@ def checked(
     `images` are `(N, height, width, channels)` in [0, 1]; with `allow_uint8`, bytes pass unscaled as well.
     `labels` are whole numbers, `(N,)` or `(N, 1)`, or one-hot rows. With a `classifier`, both must fit it.
     """
-    images = _checked_images(_numbers("images", images), allow_uint8)
+    images = checked_images(images, allow_uint8=allow_uint8)
     labels = _checked_labels(_numbers("labels", labels))
     if len(labels) != len(images):
         raise ValueError(f"There are {len(images)} images but {len(labels)} labels. Give one label each.")
@@ -40,7 +42,8 @@ def class_count(classifier: keras.Model, image_shape: tuple[int, ...]) -> int:
         raise ValueError(f"The classifier takes images of shape {expected[1:]}, but these are {image_shape}.")
     shape = getattr(classifier, "output_shape", None)
     if not isinstance(shape, tuple) or shape[-1] is None:
-        outputs = classifier(keras.ops.zeros((1, *image_shape), "float32"), training=False)
+        with restored(classifier.non_trainable_variables):
+            outputs = classifier(keras.ops.zeros((1, *image_shape), "float32"), training=False)
         shape = tuple(outputs.shape) if hasattr(outputs, "shape") else type(outputs).__name__
     if not isinstance(shape, tuple) or len(shape) != 2 or shape[1] < 2:
         raise ValueError(
@@ -58,7 +61,9 @@ def _numbers(name: str, values: Any) -> np.ndarray:
     return array
 
 
-def _checked_images(images: np.ndarray, allow_uint8: bool) -> np.ndarray:
+def checked_images(images: Any, *, allow_uint8: bool = False) -> np.ndarray:
+    """The part of `checked` that concerns the images."""
+    images = _numbers("images", images)
     if images.ndim != 4:
         raise ValueError(
             f"`images` must have shape (N, height, width, channels), but have {images.shape}. "

@@ -29,11 +29,11 @@ def test_a_model_that_is_more_than_its_calls_stays_whole(name):
     assert [call.layer for call in graph.calls(built(name))] == [built(name)]
 
 
-def test_a_mode_fixed_on_a_nested_model_reaches_its_layers():
+def test_a_mode_fixed_on_a_nested_model_reaches_its_layers_and_all_later_ones():
     inputs = keras.Input(SHAPE)
     x = chain(layers.Dropout(0.5))(inputs, training=False)
     calls = graph.calls(keras.Model(inputs, layers.Dropout(0.5)(x)))
-    assert [call.mode(training=True) for call in calls] == [False, False, False, True]
+    assert [call.mode(training=True) for call in calls] == [False] * 4
 
 
 def test_inputs_gain_or_lose_a_last_axis_as_in_keras_and_other_shapes_are_refused():

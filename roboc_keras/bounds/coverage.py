@@ -35,6 +35,11 @@ def _obstacle(classifier: keras.Model, steps: list[Step]) -> str | None:
 
 def _describe(layer: keras.Operation) -> str:
     name = f"{layer.name!r} ({type(layer).__name__})"
+    if graph.is_misread(layer):
+        return (
+            f"In a check, Keras's answer for the model {layer.name!r} differed from ours, which was worked out "
+            "layer by layer. So the model is simply called, and nothing is proved about it."
+        )
     policy = layer.dtype_policy.name if isinstance(layer, keras.Layer) else "float32"
     if policy != "float32":
         return f"The layer {name} computes in {policy}, and bounds need float32."

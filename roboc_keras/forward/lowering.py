@@ -6,10 +6,12 @@ from functools import partial
 from typing import Any
 
 import keras
+import numpy as np
 import tensorflow as tf
 from keras import activations, layers
 from keras.src import ops as symbolic
 
+from roboc_keras.binary import HALVES, TwoClasses
 from roboc_keras.forward.convolution import Convolution
 from roboc_keras.forward.normalization import normalize_batch
 from roboc_keras.forward.operations import (
@@ -43,6 +45,10 @@ _MONOTONE = _named(
 _NOISE = _named(
     *("AlphaDropout", "Dropout", "GaussianDropout", "GaussianNoise", "SpatialDropout1D", "SpatialDropout2D"),
     *("RandomBrightness", "RandomContrast", "RandomFlip", "RandomRotation", "RandomTranslation"),
+    *("AugMix", "CutMix", "MixUp", "RandAugment", "RandomColorDegeneration", "RandomColorJitter"),
+    *("RandomElasticTransform", "RandomErasing", "RandomGaussianBlur", "RandomGrayscale", "RandomHue"),
+    *("RandomInvert", "RandomPerspective", "RandomPosterization", "RandomSaturation", "RandomSharpness"),
+    *("RandomShear", "RandomZoom", "Solarization"),
 )
 _MOVES = _named(
     *("Cropping1D", "Cropping2D", "Flatten", "Permute", "Reshape", "ZeroPadding1D", "ZeroPadding2D")
@@ -53,16 +59,26 @@ _GLOBAL_AVERAGE_POOLS = _named("GlobalAveragePooling1D", "GlobalAveragePooling2D
 _CONVOLUTIONS = _named("Conv1D", "Conv2D", "DepthwiseConv2D", "SeparableConv2D")
 
 
-def lower(calls: list[Call], *, training: bool = False, update: tf.Tensor | bool = True) -> list[Step]:
+def lower(
+    calls: list[Call], *, training: bool = False, update: tf.Tensor | bool = True, penalties: bool = False
+) -> list[Step]:
     """The steps that do what `calls` do, with the weights as they are now.
 
-    Where `update` is false, BatchNorm in training mode leaves its moving statistics alone.
+    Where `update` is false, BatchNorm in training mode leaves its moving statistics alone. With `penalties`,
+    a layer with an activity regulariser is left to Keras, which records its loss.
     """
     steps: list[Step] = []
     numbers = [0]
     for call in calls:
         inputs = tuple(numbers[number] for number in call.inputs)
         operations = _operations(call, call.mode(training), update)
+        if penalties and getattr(call.layer, "activity_regularizer", None):
+            operations = None
+        if operations and _inverts_sigmoid(call):
+            if call is calls[-1] and inputs == (len(steps),) and ends_in_sigmoid(steps):
+                inputs = steps.pop().inputs
+            else:
+                operations = None
         for operation in [Opaque(call, training)] if operations is None else operations:
             steps.append(Step(operation, inputs, call))
             inputs = (len(steps),)
@@ -74,6 +90,14 @@ def without_softmax(steps: list[Step]) -> list[Step]:
     return steps[:-1] if steps and isinstance(steps[-1].operation, Softmax) else steps
 
 
+def ends_in_sigmoid(steps: list[Step]) -> bool:
+    return bool(steps) and getattr(steps[-1].operation, "function", None) is activations.sigmoid
+
+
+def _inverts_sigmoid(call: Call) -> bool:
+    return isinstance(call.layer, TwoClasses) and call.layer.from_probability
+
+
 def _operations(call: Call, training: bool, update: tf.Tensor | bool) -> list[Operation] | None:
     """What `call` comes down to, or None. Types must match exactly, since a subclass may do anything."""
     layer, kind = call.layer, type(call.layer)
@@ -82,7 +106,7 @@ def _operations(call: Call, training: bool, update: tf.Tensor | bool) -> list[Op
     if not isinstance(layer, keras.Layer):
         return _arithmetic(call)
     # Mixed-precision and quantised layers have policies of other names.
-    if layer.dtype_policy.name != "float32" or layer.activity_regularizer or "call" in vars(layer):
+    if layer.dtype_policy.name != "float32" or "call" in vars(layer):
         return None
     if not call.takes_only_inputs:
         return None
@@ -91,6 +115,11 @@ def _operations(call: Call, training: bool, update: tf.Tensor | bool) -> list[Op
         return [_linear(dense_product, layer.kernel, layer.bias), *_activation(layer.activation)]
     if isinstance(layer, CenterDense) and kind.call is CenterDense.call:
         return [_linear(dense_product, layer.kernel, None)]
+    if kind is TwoClasses:
+        column: list[Operation] = [] if rank == 2 else [Routing(partial(tf.reshape, shape=[-1, 1]))]
+        return [*column, _linear(dense_product, HALVES, None)]
+    if kind is layers.Activation:
+        return _activation(layer.activation)
     if kind in _CONVOLUTIONS:
         return _convolution(layer)
     if kind is layers.BatchNormalization:
@@ -100,7 +129,8 @@ def _operations(call: Call, training: bool, update: tf.Tensor | bool) -> list[Op
             layer.axis % rank == rank - 1 and not layer.synchronized and not getattr(layer, "renorm", False)
         )
         return [Unbounded(partial(normalize_batch, layer, update=update))] if plain else None
-    if kind is layers.Identity or (kind in _NOISE and not training) or (kind is layers.Flatten and rank == 2):
+    idle = (kind in _NOISE and not training) or (kind is layers.Flatten and rank == 2)
+    if idle or kind in (layers.Identity, layers.ActivityRegularization):
         return []
     return _rescaling(layer) or _nonlinearity(layer, rank) or _routing(layer, len(call.inputs))
 
@@ -151,16 +181,27 @@ def _moving_normalization(layer: Any, rank: int) -> Affine:
 
 
 def _rescaling(layer: Any) -> list[Operation] | None:
-    # With channels first as the global default, `Rescaling` reshapes its scale.
-    if type(layer) is layers.Rescaling and keras.config.image_data_format() == "channels_last":
-        return [Affine(_read(layer.scale), _read(layer.offset))]
+    if type(layer) is layers.Rescaling:
+        scale = _read(layer.scale)
+        if scale.shape.rank and keras.config.image_data_format() == "channels_first":  # As Keras does.
+            scale = tf.reshape(scale, [*scale.shape, *[1] * (3 - scale.shape.rank)])
+        return [Affine(scale, _read(layer.offset))]
     if type(layer) is layers.Normalization:
-        mean, deviation = (
-            _read(layer.mean),
-            tf.maximum(tf.sqrt(_read(layer.variance)), keras.config.epsilon()),
-        )
+        mean, variance = _statistic(layer, "mean"), _statistic(layer, "variance")
+        deviation = tf.maximum(tf.sqrt(variance), keras.config.epsilon())
         return [Affine(deviation, mean) if layer.invert else Affine(1 / deviation, mean=mean)]
     return None
+
+
+def _statistic(layer: layers.Normalization, name: str) -> tf.Tensor:
+    """The mean or variance that Keras computes with, read from its weight so that a graph sees later values.
+
+    Keras computes with a copy, which `adapt` and `load_weights` renew and `set_weights` does not.
+    """
+    copy, weight = getattr(layer, name), getattr(layer, f"adapt_{name}", None)
+    with tf.init_scope():
+        is_current = weight is not None and np.array_equal(np.ravel(copy), np.ravel(weight.numpy()))
+    return tf.reshape(_read(weight), copy.shape) if is_current else _read(copy)
 
 
 def _activation(function: Any) -> list[Operation]:
@@ -180,8 +221,6 @@ def _activation(function: Any) -> list[Operation]:
 
 def _nonlinearity(layer: Any, rank: int) -> list[Operation] | None:
     kind = type(layer)
-    if kind is layers.Activation:
-        return _activation(layer.activation)
     if kind is layers.PReLU:
         slope = _read(layer.alpha)
         # TensorFlow multiplies by a scalar much faster than it broadcasts.
@@ -221,6 +260,8 @@ def _arithmetic(call: Call) -> list[Operation] | None:
         return [Routing(call.layer.call)]
     if kind is symbolic.nn.Relu:
         return _activation(activations.relu)
+    if kind is symbolic.nn.Sigmoid:
+        return _activation(activations.sigmoid)
     if kind is symbolic.nn.Softmax and call.layer.axis == -1:
         return _activation(activations.softmax)
     if kind is symbolic.numpy.Add and all(isinstance(x, keras.KerasTensor) for x in args):

@@ -126,5 +126,11 @@ class Step:
     """Where it came from."""
 
 
+def finished_after(steps: list[Step]) -> list[set[int]]:
+    """For each step, the values that it is the last to read. Eager execution frees them there."""
+    last = {number: index for index, step in enumerate(steps) for number in step.inputs}
+    return [{number for number in step.inputs if last[number] == index} for index, step in enumerate(steps)]
+
+
 def dense_product(x: tf.Tensor, kernel: tf.Tensor) -> tf.Tensor:
     return tf.matmul(x, kernel)

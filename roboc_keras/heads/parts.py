@@ -8,10 +8,12 @@ import keras
 from keras import activations, layers
 from keras.src.models.functional import Functional
 
+from roboc_keras import graph, provenance
+from roboc_keras.binary import TwoClasses
 from roboc_keras.layers import CenterDense, NamedDense, Tensor, recorded_calls
 
 _SQUASHES = (activations.softmax, activations.log_softmax, activations.sigmoid)
-_SQUASH_OPS = ("Softmax", "LogSoftmax", "Sigmoid")
+_SQUASH_OPS = {"Softmax": "softmax", "LogSoftmax": "log_softmax", "Sigmoid": "sigmoid"}
 _NEUTRAL_OPS = ("Cast", "Dropout", "Flatten", "GlobalAveragePooling2D", "Identity", "Reshape", "Squeeze")
 
 
@@ -25,12 +27,17 @@ def head(classifier: keras.Model) -> keras.Layer:
 
 def encoder(classifier: keras.Model) -> keras.Model:
     """The model from images to the `(batch, width)` features that enter the head. It shares the weights."""
-    return _required_cut(classifier).encoder()
+    model = _required_cut(classifier).encoder()
+    if graph.is_misread(classifier):
+        graph.keep_whole(model)
+    return model
 
 
 def class_names(classifier: keras.Model) -> tuple[str, ...] | None:
-    """The names that the head carries, in label order, or None."""
-    found = cut(classifier)
+    """The names in the model's provenance, or else those that its head carries, in label order; or None."""
+    found, record = cut(classifier), provenance.of(classifier)
+    if record and record.class_names:
+        return record.class_names
     return getattr(found.head, "class_names", None) if found else None
 
 
@@ -59,15 +66,19 @@ def has_graph(model: keras.Layer) -> bool:
     return type(model).call in (Functional.call, keras.Sequential.call) and hasattr(model, "outputs")
 
 
-def ends_in_softmax(model: keras.Model) -> bool:
-    """Whether a model with a graph returns probabilities, whatever layer they come from."""
+def final_squash(model: keras.Model) -> str | None:
+    """Whether a model with a graph ends in "softmax", "log_softmax" or "sigmoid", in whatever layer."""
     for node in _tail(model):
         last = node.operation
-        if type(last).__name__ in _SQUASH_OPS or getattr(last, "activation", None) in _SQUASHES:
-            return True
-        if has_graph(last) and ends_in_softmax(last):
-            return True
-    return False
+        if type(last).__name__ in _SQUASH_OPS:
+            return _SQUASH_OPS[type(last).__name__]
+        if getattr(last, "activation", None) in _SQUASHES:
+            return last.activation.__name__
+        if isinstance(last, TwoClasses):
+            break
+        if has_graph(last) and (squash := final_squash(last)):
+            return squash
+    return None
 
 
 def pooled(features: Tensor) -> Tensor:
@@ -75,7 +86,15 @@ def pooled(features: Tensor) -> Tensor:
     if len(features.shape) == 2:
         return features
     pool = getattr(layers, f"GlobalAveragePooling{len(features.shape) - 2}D")
-    return pool(name=f"{_maker(features).operation.name}_pooled")(features)
+    return pool(_data_format(features), name=f"{_maker(features).operation.name}_pooled")(features)
+
+
+def _data_format(features: Tensor) -> str | None:
+    """That of the last layer before `features` that has one, which need not be Keras's present default."""
+    node = _maker(features)
+    while not hasattr(node.operation, "data_format") and node.input_tensors:
+        node = _maker(node.operation.outputs[0] if has_graph(node.operation) else node.input_tensors[0])
+    return getattr(node.operation, "data_format", None)
 
 
 @keras.saving.register_keras_serializable("roboc_keras")
@@ -161,7 +180,7 @@ def _keeps_prediction(operation: keras.Operation) -> bool:
         return all(map(_keeps_prediction, operation.layers))
     if isinstance(operation, layers.Activation):
         return operation.activation in (activations.linear, *_SQUASHES)
-    return type(operation).__name__ in _NEUTRAL_OPS + _SQUASH_OPS
+    return isinstance(operation, TwoClasses) or type(operation).__name__ in (*_NEUTRAL_OPS, *_SQUASH_OPS)
 
 
 def _is_head(layer: keras.Operation, classes: int) -> bool:

@@ -8,7 +8,13 @@ import numpy as np
 
 from roboc_keras.layers import Tensor
 
-Preprocess = Callable[[np.ndarray], Any] | tuple[float, float]
+Preprocess = Callable[[np.ndarray], Any] | tuple[float, float] | str
+
+_IMAGENET_MEAN, _IMAGENET_DEVIATION = np.array([0.485, 0.456, 0.406]), np.array([0.229, 0.224, 0.225])
+_NAMED = {
+    "imagenet": (False, (1 / _IMAGENET_DEVIATION).tolist(), (-_IMAGENET_MEAN / _IMAGENET_DEVIATION).tolist()),
+    "caffe": (True, 255.0, [-103.939, -116.779, -123.68]),
+}
 
 
 def converted(images: Tensor, preprocess: Preprocess, name: str) -> Tensor:
@@ -17,13 +23,25 @@ def converted(images: Tensor, preprocess: Preprocess, name: str) -> Tensor:
     A function is measured and replaced by a `Rescaling`, since a model that held the function itself could
     not be loaded in safe mode.
     """
-    if callable(preprocess):
-        reverse, scale, offset = _measure(preprocess, images.shape[-1])
-        images = keras.ops.flip(images, axis=-1) if reverse else images
-    else:
-        low, high = _checked_range(preprocess)
-        scale, offset = high - low, low
+    reverse, scale, offset = conversion(preprocess, images.shape[-1])
+    images = keras.ops.flip(images, axis=-1) if reverse else images
+    # Where channels come first by default, Keras would lay a plain list of scales along the first axis.
+    scale = [[scale]] if isinstance(scale, list) else scale
     return keras.layers.Rescaling(scale, offset, dtype="float32", name=name)(images)
+
+
+def conversion(preprocess: Preprocess, channels: int) -> tuple[bool, Any, Any]:
+    """Whether `preprocess` reverses the channels, and then the scale and offset of pixels in [0, 1]."""
+    if callable(preprocess):
+        return _measure(preprocess, channels)
+    if isinstance(preprocess, str) and preprocess.lower() in _NAMED:
+        if channels != 3:
+            raise ValueError(
+                f"`preprocess={preprocess!r}` is for 3 channels, but the images have {channels}."
+            )
+        return _NAMED[preprocess.lower()]
+    low, high = _checked_range(preprocess)
+    return False, high - low, low
 
 
 def _checked_range(pair: Any) -> tuple[float, float]:
@@ -34,13 +52,12 @@ def _checked_range(pair: Any) -> tuple[float, float]:
     except (TypeError, ValueError):
         pass
     raise ValueError(
-        "`preprocess` must be a range such as (-1, 1), or a function of pixels from 0 to 255 such as "
-        f"keras.applications.resnet50.preprocess_input, but got {pair!r}."
+        '`preprocess` must be a range such as (-1, 1), "imagenet", "caffe", or a function of pixels from 0 to '
+        f"255 such as keras.applications.resnet50.preprocess_input, but got {pair!r}."
     )
 
 
 def _measure(preprocess: Callable[[np.ndarray], Any], channels: int) -> tuple[bool, Any, Any]:
-    """Whether `preprocess` reverses the channels, and each channel's scale and offset after that."""
     probes = np.random.default_rng(0).random((4, 8, 8, channels))
     probes[0], probes[1] = 0, 1
     outputs = keras.ops.convert_to_numpy(preprocess((255 * probes).astype("float32"))).astype(float)

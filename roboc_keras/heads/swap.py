@@ -8,6 +8,7 @@ import keras
 import numpy as np
 from keras import ops
 
+from roboc_keras.binary import HALVES
 from roboc_keras.heads import parts
 from roboc_keras.heads.preprocessing import Preprocess, converted
 from roboc_keras.layers import CenterDense, OrthogonalDense
@@ -39,8 +40,8 @@ def with_orthogonal_head(
         model: Sequential or Functional, with one input and one output. It is left as it is.
         classes: a new number of classes. A backbone with no head needs this or `class_names`.
         class_names: one for each class, in label order. By default, those of the old head.
-        preprocess: what `model` expects in place of pixels in [0, 1]: a range such as `(-1, 1)`, or a
-            function of pixels from 0 to 255 such as `keras.applications.resnet50.preprocess_input`.
+        preprocess: what `model` expects in place of pixels in [0, 1]: a range such as `(-1, 1)`,
+            "imagenet", "caffe", or a function of pixels from 0 to 255 such as `resnet50.preprocess_input`.
         scale: the length of the centres.
         width: the length of the features that enter the new head. By default the old length or the number
             of classes, whichever is larger, up to 2,048.
@@ -54,7 +55,7 @@ def with_orthogonal_head(
         )
     if classes is None and class_names is not None:
         classes = len(class_names)
-    if found is None and (classes is None or parts.ends_in_softmax(model)):
+    if found is None and (classes is None or parts.final_squash(model)):
         raise ValueError(
             f"{model.name!r} does not end in a Dense layer or 1×1 convolution, with at most a softmax "
             "after it. Pass a model that ends at the features, and the number of `classes`."
@@ -98,8 +99,7 @@ def _affine(head: keras.Layer) -> np.ndarray:
     kernel = kernel.reshape(kernel.shape[-2:])
     bias = getattr(head, "bias", None)
     matrix = np.vstack([kernel, np.zeros(kernel.shape[1]) if bias is None else ops.convert_to_numpy(bias)])
-    # A lone logit is the margin of class 1 over class 0.
-    return matrix * [-0.5, 0.5] if matrix.shape[1] == 1 else matrix
+    return matrix @ HALVES if matrix.shape[1] == 1 else matrix
 
 
 def _solve(target: np.ndarray, head: CenterDense) -> np.ndarray:

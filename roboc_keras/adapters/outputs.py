@@ -1,0 +1,58 @@
+"""Which output of a model holds its scores, and what they are."""
+
+from typing import Any
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+from roboc_keras import heads
+from roboc_keras.adapters.layouts import Shape
+from roboc_keras.forward.agreement import generated_images
+from roboc_keras.layers import Tensor
+from roboc_keras.state import restored
+
+_USUAL_NAMES = ("logits", "logit", "scores", "probabilities", "probs", "predictions", "output")
+
+
+def scores_in(outputs: Any) -> Tensor:
+    """The class scores in a tensor, a list or a dictionary: the only output, or the one with a usual name."""
+    if len(tensors := keras.tree.flatten(outputs)) == 1:
+        return tensors[0]
+    named = dict(outputs) if hasattr(outputs, "keys") else {_name(x, i): x for i, x in enumerate(tensors)}
+    for usual in _USUAL_NAMES:
+        for name, value in named.items():
+            if str(name).lower() == usual:
+                return scores_in(value)
+    rows = [x for x in tensors if len(x.shape) == 2 and keras.backend.is_float_dtype(x.dtype)]
+    if len(rows) == 1:
+        return rows[0]
+    raise ValueError(
+        f"The model has several outputs ({', '.join(map(str, named))}), and any could be the class scores. "
+        'Name that one "logits", or pass a model that has it alone.'
+    )
+
+
+def sample_outputs(model: keras.Layer, images: np.ndarray) -> Any:
+    with tf.init_scope(), restored(model.non_trainable_variables):
+        return model(tf.constant(images, tf.float32), training=False)
+
+
+def gives_probabilities(model: keras.Layer, input_shape: Shape) -> bool:
+    """Whether the scores of `model` come out of a sigmoid or a softmax, and are not logits."""
+    if heads.parts.has_graph(model) and heads.parts.cut(model):
+        squash = heads.parts.final_squash(model)
+        return squash is not None and squash != "log_softmax"
+    # Logits leave [0, 1] for some of these inputs, which reach far beyond any image.
+    noise = generated_images(input_shape)
+    for image, factor in zip([*noise, *noise], (1, 1, -1, -1, 300, -300, -300, 300), strict=True):
+        scores = np.asarray(tf.cast(scores_in(sample_outputs(model, factor * image[None])), tf.float32))
+        if (scores < 0).any() or (scores > 1).any():
+            return False
+    return True
+
+
+def _name(tensor: Tensor, index: int) -> str:
+    """That of the layer that made a symbolic tensor."""
+    history = getattr(tensor, "_keras_history", None)
+    return history.operation.name if history else f"output {index}"

@@ -1,0 +1,54 @@
+"""How many images fit in one batch."""
+
+import math
+from typing import Any
+
+import keras
+
+from roboc_keras import graph
+
+LARGEST_BATCH = 128
+_BUDGET = 1.5 * 2**30
+"""Bytes for one batch. TensorFlow, the weights and the data take the rest of 4 GiB."""
+_HIDDEN_VALUES_PER_PIXEL = 512
+"""Assumed of a model whose layers cannot be read. ResNet50 computes about 250 values per input value."""
+_IMAGE_COPIES = 40
+"""An attack's state and the temporaries of one step."""
+_LAYER_COPIES = 10
+"""The temporaries of one layer's gradient, or of its interval bound."""
+
+
+def batch_size(classifier: keras.Model, image_shape: tuple[int, ...], most: int = LARGEST_BATCH) -> int:
+    """How many images an attack, a certificate or a pass may take at once, to stay within about 1.5 GiB.
+
+    It is `most` if that many fit, and otherwise a power of two, at least 1.
+    """
+    fitting = int(_BUDGET // bytes_per_image(classifier, image_shape))
+    return most if most <= fitting else 1 << max(fitting.bit_length() - 1, 0)
+
+
+def bytes_per_image(classifier: keras.Model, image_shape: tuple[int, ...]) -> int:
+    """An estimate from above for a gradient pass, which keeps up to two copies of each layer's output."""
+    pixels = math.prod(image_shape)
+    sizes = _output_sizes(classifier, image_shape)
+    hidden = 2 * sum(sizes) + _LAYER_COPIES * max(sizes) if sizes else 2 * _HIDDEN_VALUES_PER_PIXEL * pixels
+    return 4 * (hidden + _IMAGE_COPIES * pixels)
+
+
+def _output_sizes(classifier: keras.Model, image_shape: tuple[int, ...]) -> list[int] | None:
+    """The number of values that each call gives for one image, or None if some cannot be known."""
+    calls = graph.calls(classifier)
+    if any(isinstance(call.layer, keras.Model) for call in calls):
+        return None
+    values: list[Any] = [keras.KerasTensor((1, *image_shape))]
+    for call in calls:
+        inputs = [values[number] for number in call.inputs]
+        if call.node is None:
+            values.append(inputs[0])
+        elif None in call.node.outputs[0].shape[1:]:
+            args, kwargs = call.arguments(*inputs)
+            values.append(call.layer.compute_output_spec(*args, **kwargs))
+        else:
+            values.append(keras.KerasTensor((1, *call.node.outputs[0].shape[1:]), call.node.outputs[0].dtype))
+    shapes = [value.shape[1:] for value in values]
+    return None if any(None in shape for shape in shapes) else [math.prod(shape) for shape in shapes]
