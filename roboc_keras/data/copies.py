@@ -1,5 +1,7 @@
 """Finding the test images that are exact copies of training images."""
 
+from typing import Any
+
 import numpy as np
 
 from roboc_keras.data.batches import sliced
@@ -29,7 +31,7 @@ def copied_rows(train: np.ndarray, test: np.ndarray) -> list[int]:
 
 def _probed(images: np.ndarray) -> np.ndarray:
     random = np.random.default_rng(0)
-    places = [random.integers(0, side, _PROBES) for side in images.shape[1:]]
+    places: Any = (slice(None), *(random.integers(0, side, _PROBES) for side in images.shape[1:]))
     weights = random.integers(0, 2**63, _PROBES, np.uint64)
     chunks = sliced(images, chunk_rows(images.shape[1:]))
-    return np.concatenate([as_pixels(chunk[:, *places]).view(np.uint32) @ weights for chunk in chunks])
+    return np.concatenate([as_pixels(chunk[places]).view(np.uint32) @ weights for chunk in chunks])

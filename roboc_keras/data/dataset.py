@@ -36,6 +36,7 @@ class Dataset:
         sketch: With `train`, a JSON value by which `load(trained_on=sketch)` knows `train` and `validation`.
         test_source: What `test` is: "test", "validation", "held-back tenth" or "all images".
         named: Whether this is a published set, loaded by name.
+        labels_are_outputs: Whether the labels count a model's outputs, as in an evaluation's own file.
         max_value: The stored value that became 1, unless the images are 8-bit or floats in [0, 1].
         held_back: How many images were kept out of `train` for testing, if the data has no splits of its own.
         can_be_tested: Whether the data holds anything besides training images.
@@ -51,6 +52,7 @@ class Dataset:
     sketch: dict[str, Any] | None = field(default=None, repr=False)
     test_source: str = "test"
     named: bool = False
+    labels_are_outputs: bool = False
     max_value: float | None = None
     held_back: int | None = None
     can_be_tested: bool = True
@@ -95,7 +97,8 @@ class Dataset:
         used = np.unique(np.concatenate([split.labels for split in self.splits.values()])).tolist()
         table = np.arange(self.classes)
         if self.class_names is None:
-            table[used] = outputs_of_labels(self.name, used, class_names, classes)
+            known = None if self.labels_are_outputs else class_names
+            table[used] = outputs_of_labels(self.name, used, known, classes)
         else:
             table[used] = positions(self.class_names, used, class_names, classes)
         if class_names is None and self.class_names and self.classes == classes:

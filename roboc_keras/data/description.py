@@ -37,7 +37,7 @@ def require_usable(
     if held_back == 0:
         raise ValueError(f"{name} has too few different images to hold a tenth back for testing.")
     for split, tally in counts.items():
-        if untrained := [names[label] for label in np.flatnonzero((tally > 0) & (counts["train"] == 0))]:
+        if untrained := [names[int(label)] for label in np.flatnonzero((tally > 0) & (counts["train"] == 0))]:
             raise ValueError(
                 f"{name} has {split} images of {listed(untrained)}, but no training images of them. "
                 "Add some, or leave those classes out."

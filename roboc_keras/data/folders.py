@@ -10,15 +10,14 @@ import numpy as np
 from roboc_keras.data.cache import remembered
 from roboc_keras.data.dataset import SPLITS
 from roboc_keras.data.images import Encoded, is_grey, natural_shape
-from roboc_keras.data.layout import Classes, find_splits
+from roboc_keras.data.layout import Classes
 from roboc_keras.data.names import in_order, listed
 from roboc_keras.data.pools import UNSPLIT, FilePool, Source
 from roboc_keras.data.shapes import SURVEYED, typical_shape
 from roboc_keras.data.tree import Folder, is_image
 
 
-def read_folders(name: str, root: Folder, splits: Collection[str], legacy: bool) -> Source:
-    layout = find_splits(root, splits_inside_classes=not legacy)
+def read_folders(name: str, layout: dict[str, Classes], splits: Collection[str], legacy: bool) -> Source:
     # The classes come from one split, whichever splits are asked for.
     leading = next(split for split in (*SPLITS, UNSPLIT) if split in layout)
     names = list(layout[leading].folders) if legacy else in_order(layout[leading].folders)
@@ -33,7 +32,7 @@ def read_folders(name: str, root: Folder, splits: Collection[str], legacy: bool)
     }
     if trains:
         counts = np.bincount(pools[leading]().labels, minlength=len(names))
-        if empty := [names[label] for label in np.flatnonzero(counts == 0)]:
+        if empty := [names[int(label)] for label in np.flatnonzero(counts == 0)]:
             warnings.warn(f"These classes have no training images: {listed(empty)}.", stacklevel=1)
     return Source(name, pools, len(names), names)
 

@@ -76,7 +76,7 @@ def decode(encoded: Encoded, shape: Shape, white: float | None = None) -> np.nda
         image, values = _stored(image, content)
         encoded.key = _lossless_key(image, values) if is_lossless else file_key(content)
         if values is None and white and white < 255:
-            values = np.atleast_3d(image)
+            values = _values(image)
         return _fitted(image if values is None else _eight_bit(image, values, white), shape)
 
 
@@ -198,9 +198,13 @@ def _stored(image: Image.Image, content: bytes) -> tuple[Image.Image, np.ndarray
     if not _is_deep(image):
         return _opaque(_upright(image)), None
     if not image.mode.startswith("RGB"):
-        return image, np.atleast_3d(_upright(image))
+        return image, _values(_upright(image))
     high, low = (np.asarray(_upright(each))[..., :3] for each in (image, _low_bytes(content)))
     return image, high.astype(np.uint16) << 8 | low
+
+
+def _values(image: Image.Image) -> np.ndarray:
+    return np.atleast_3d(np.asarray(image))
 
 
 def _low_bytes(content: bytes) -> Image.Image:
@@ -220,7 +224,7 @@ def _low_bytes(content: bytes) -> Image.Image:
 
 
 def _lossless_key(image: Image.Image, deep: np.ndarray | None) -> int:
-    return pixel_key(np.atleast_3d(image) if deep is None else deep)
+    return pixel_key(_values(image) if deep is None else deep)
 
 
 def _eight_bit(image: Image.Image, values: np.ndarray, white: float | None) -> Image.Image:

@@ -23,15 +23,11 @@ class Classes:
 
 def unwrapped(root: Folder) -> Folder:
     """Unpacking an archive often adds a level, which is passed through unless it is a split."""
-    while (inner := _lone_folder(root)) and not inner.holds_images and not tables_in(root):
-        if not tables_in(inner) and (not inner.folders or _is_split_of_classes(inner)):
+    while (inner := _lone_folder(root)) and not root.tables:
+        if _is_split_of_classes(inner) or not (inner.tables or (inner.folders and _is_wrapper(inner))):
             break
         root = inner
     return root
-
-
-def tables_in(folder: Folder) -> list[str]:
-    return sorted(file for file in folder.files if file.lower().endswith((".csv", ".tsv")))
 
 
 def find_splits(root: Folder, splits_inside_classes: bool) -> dict[str, Classes]:
@@ -49,6 +45,8 @@ def find_splits(root: Folder, splits_inside_classes: bool) -> dict[str, Classes]
     labelled = {name: meaning for name, meaning in said.items() if contents[name].folders}
     if found := split_names.assigned(labelled, f"{root.path} has two folders"):
         if others := [name for name in root.folders if name not in found.values()]:
+            if len(found) == 1:
+                _require_no_class(root, next(iter(found.values())), others)
             warnings.warn(
                 f"Skipped {listed(others)} in {root.path}: not a split of class folders.", stacklevel=1
             )
@@ -58,9 +56,20 @@ def find_splits(root: Folder, splits_inside_classes: bool) -> dict[str, Classes]
             f"{listed(list(said))} in {root.path} are splits, but hold no class folders. Arrange the images "
             "as SPLIT/CLASS/IMAGE, or list them with their labels in a CSV file."
         )
-    if (inner := _lone_folder(root)) and inner.folders and not inner.holds_images:
+    if (inner := _lone_folder(root)) and inner.folders and _is_wrapper(inner):
         return find_splits(inner, splits_inside_classes)
     return {UNSPLIT: Classes(root, root.folders)}
+
+
+def _require_no_class(root: Folder, name: str, others: list[str]) -> None:
+    """`train/2020` beside `bus/2020` and `car/2020` is more likely a class than a split."""
+    inner = root.folders[name].folders.keys()
+    alike = [other for other in others if inner & root.folders[other].folders.keys()]
+    if len(alike) > 1:
+        raise ValueError(
+            f"{name!r} in {root.path} may be a split, or a class like {listed(alike)}. If it is a class, "
+            "rename it; if it is a split, name the others val and test or move them away."
+        )
 
 
 def _lone_folder(folder: Folder) -> Folder | None:
@@ -68,11 +77,18 @@ def _lone_folder(folder: Folder) -> Folder | None:
     return only if only and not rest and not only.is_link else None
 
 
+def _is_wrapper(folder: Folder) -> bool:
+    """A lone folder with images of its own is a class, unless its subfolders outnumber them."""
+    return not folder.holds_images or len(folder.folders) > len(folder.files)
+
+
 def _is_split_of_classes(folder: Folder) -> bool:
-    """`train/cat` is, but `train_and_more/train` and `my_training_data/test` are not."""
+    """`train`, with class folders, is. `training_data` is not, if it holds `train` and `test`."""
     inner = {meaning.split for meaning in split_names.splits_among(folder.folders).values()}
     meaning = split_names.parsed(folder.path.name)
-    return meaning is not None and meaning.is_plain and inner <= {meaning.split}
+    if meaning is None or not meaning.is_plain or not inner <= {meaning.split}:
+        return False
+    return bool(_contents(folder, meaning.split).folders)
 
 
 def _contents(folder: Folder, split: str) -> Folder:

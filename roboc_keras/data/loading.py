@@ -13,14 +13,11 @@ import numpy as np
 from roboc_keras.data import catalog, idx
 from roboc_keras.data.cifar import read_cifar
 from roboc_keras.data.dataset import SPLITS, Dataset, Split
-from roboc_keras.data.folders import read_folders
-from roboc_keras.data.layout import unwrapped
-from roboc_keras.data.npz import read_npz
+from roboc_keras.data.paths import FILE_SUFFIXES, read_path
 from roboc_keras.data.pools import MemoryPool, Source
 from roboc_keras.data.selection import Options, select
 from roboc_keras.data.shapes import Request
 from roboc_keras.data.sketch import Sketch
-from roboc_keras.data.tree import DiskFolder, ZipFolder
 
 SAMPLE = "fashion_mnist_sample"
 DEBIAN_FOLDER = Path("/usr/share/datasets/fashion-mnist")
@@ -75,7 +72,7 @@ def _source(name_or_path: str | Path, data_dir: str | Path | None, options: Opti
     path = Path(name).expanduser()
     built_in = isinstance(name_or_path, str) and name in (SAMPLE, *catalog.CLASSICS)
     if not built_in and path.exists():
-        return _read_path(path.resolve(), options)
+        return read_path(path.resolve(), options)
     if not built_in and (isinstance(name_or_path, Path) or not _could_be_name(name)):
         raise FileNotFoundError(f"There is no folder or file {path.absolute()}.")
 
@@ -94,22 +91,10 @@ def _source(name_or_path: str | Path, data_dir: str | Path | None, options: Opti
     return catalog.read_catalog(name, folder)
 
 
-def _read_path(path: Path, options: Options) -> Source:
-    suffix = None if path.is_dir() else path.suffix.lower()
-    if suffix == ".npz":
-        return read_npz(path, options.splits, options.legacy)
-    if suffix not in (None, ".zip"):
-        raise ValueError(
-            f"{path} is neither a folder nor an .npz, .zip or .csv file. If it is an archive, unpack it."
-        )
-    root = unwrapped(ZipFolder.of(path) if suffix else DiskFolder(path))
-    return read_folders(str(path), root, options.splits, options.legacy)
-
-
 def _could_be_name(text: str) -> bool:
     """Names look like `svhn_cropped`, `emnist/letters` or `imagenette/160px-v2:1.0.0`."""
     shaped = re.fullmatch(r"(\w[\w -]*)(/[\w.+-]+)?(:[\d.*]+)?", text)
-    is_file = text.lower().endswith((".npz", ".zip", ".csv", ".tsv"))
+    is_file = text.lower().endswith(FILE_SUFFIXES)
     return shaped is not None and not is_file and not Path(shaped[1]).is_dir()
 
 

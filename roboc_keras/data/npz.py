@@ -1,5 +1,6 @@
 """A dataset from an `.npz`, read a chunk at a time."""
 
+import dataclasses
 import math
 import tokenize
 import zipfile
@@ -7,6 +8,7 @@ import zlib
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
+from typing import IO
 
 import numpy as np
 from numpy.lib import format as npy
@@ -22,6 +24,7 @@ from roboc_keras.data.tree import opened_zip
 from roboc_keras.inputs import checked
 
 MAX_CLASSES = 1_000_000
+MAX_IMAGES = 20_000_000
 MAX_WHOLE_BYTES = 2**32  # Of an array that cannot be read in chunks.
 MAX_IMAGE_VALUES = 320_000_000
 _IMAGE_WORDS = frozenset({"x", "image", "images", "img", "imgs", "data"})
@@ -33,12 +36,12 @@ _DAMAGE = (
 
 
 def read_npz(path: Path, splits: Collection[str], legacy: bool) -> Source:
-    archive = opened_zip(path)
-    stored = [name.removesuffix(".npy") for name in archive.namelist() if name.endswith(".npy")]
+    with opened_zip(path) as archive:
+        stored = [name.removesuffix(".npy") for name in archive.namelist() if name.endswith(".npy")]
     keys = _paired_keys(path, stored, splits)
-    pools = {split: _Images(_Array(path, archive, key)) for split, (key, _) in keys.items()}
-    labels = {split: _Array(path, archive, key) for split, (_, key) in keys.items()}
-    names = _class_names(_Array(path, archive, "class_names")) if "class_names" in stored else None
+    pools = {split: _Images(_Array(path, key)) for split, (key, _) in keys.items()}
+    labels = {split: _Array(path, key) for split, (_, key) in keys.items()}
+    names = _class_names(_Array(path, "class_names")) if "class_names" in stored else None
     classes, names = _read_labels(pools, labels, names, legacy)
 
     # Test labels alone may simply lack a class, so only data to train on is renumbered.
@@ -49,33 +52,31 @@ def read_npz(path: Path, splits: Collection[str], legacy: bool) -> Source:
             classes, names = len(used), [str(label) for label in used]
             for pool in pools.values():
                 pool.labels = np.searchsorted(used, pool.labels)
-    return Source.opened(str(path), pools, classes, names)
+    source = Source.opened(str(path), pools, classes, names)
+    return dataclasses.replace(source, labels_are_outputs=path.name == "adversarial.npz" and not names)
+
+
+def _keys_of(role: frozenset[str], path: Path, stored: Sequence[str]) -> dict[str, str]:
+    """Each split's array of images or of labels: `x_train` or `train_images`, but not `x_train_noisy`."""
+    said = {}
+    for key in stored:
+        words = set(split_names.words(key))
+        holds = _LABEL_WORDS if words & _LABEL_WORDS else _IMAGE_WORDS
+        meaning = split_names.parsed(key)
+        if meaning and holds == role and words & role and role.issuperset(meaning.rest):
+            said[key] = meaning
+    plain = [key for key in stored if key.lower() in role]
+    found = split_names.assigned(said, f"{path} has two arrays")
+    return found or ({UNSPLIT: plain[0]} if len(plain) == 1 else {})
 
 
 def _paired_keys(path: Path, stored: Sequence[str], wanted: Collection[str]) -> dict[str, tuple[str, str]]:
-    """The keys of each split's images and labels, such as `x_train` or `train_images`."""
-
-    def keys_with(role: frozenset[str]) -> dict[str, str]:
-        said, plain = {}, []
-        for key in stored:
-            words = split_names.words(key)
-            if meaning := split_names.parsed(key):
-                is_label = bool(_LABEL_WORDS.intersection(words))
-                if (
-                    role.intersection(words)
-                    and set(meaning.rest) <= role
-                    and is_label == (role is _LABEL_WORDS)
-                ):
-                    said[key] = meaning
-            elif key.lower() in role:
-                plain.append(key)
-        found = split_names.assigned(said, f"{path} has two arrays")
-        if "test" not in found and {"images", "labels"} <= set(map(str.lower, stored)):
-            # An evaluation's output.
-            return found | {"test": next(key for key in plain if key.lower() in ("images", "labels"))}
-        return found or dict.fromkeys([UNSPLIT] if len(plain) == 1 else [], "".join(plain))
-
-    images, labels = keys_with(_IMAGE_WORDS), keys_with(_LABEL_WORDS)
+    images, labels = (_keys_of(role, path, stored) for role in (_IMAGE_WORDS, _LABEL_WORDS))
+    spelt = {key.lower(): key for key in stored}
+    # An evaluation writes these two keys, and all of its images are for testing.
+    if "test" in wanted and "test" not in images and {"images", "labels"} <= spelt.keys():
+        images.pop(UNSPLIT, None)
+        images["test"], labels["test"] = spelt["images"], spelt["labels"]
     for split, key in images.items():
         if split in wanted and split not in labels:
             raise ValueError(f"{path} has {key} but no y_{split}, which would hold its labels.")
@@ -87,9 +88,9 @@ def _paired_keys(path: Path, stored: Sequence[str], wanted: Collection[str]) -> 
 class _Array:
     """One array inside the archive. Only its header is read at first, and held to the member's real size."""
 
-    def __init__(self, path: Path, archive: zipfile.ZipFile, key: str) -> None:
-        self.path, self.archive, self.key = path, archive, key
-        with self.blamed(), archive.open(f"{key}.npy") as member:
+    def __init__(self, path: Path, key: str) -> None:
+        self.path, self.key = path, key
+        with self._opened() as (member, size):
             old = npy.read_magic(member) == (1, 0)
             header = npy.read_array_header_1_0(member) if old else npy.read_array_header_2_0(member)
             self.shape, self.fortran_order, self.dtype = header
@@ -97,7 +98,7 @@ class _Array:
             if self.dtype.hasobject:
                 raise ValueError("Object arrays are unsafe to read. Save numbers or text, not objects.")
             self.bytes = math.prod(self.shape) * self.dtype.itemsize
-            held = archive.getinfo(f"{key}.npy").file_size - self.offset
+            held = size - self.offset
             if self.bytes != held or min(self.shape, default=0) < 0 or not self.dtype.itemsize:
                 raise ValueError(f"its header claims {self.dtype} {self.shape}, but it holds {held:,} bytes.")
 
@@ -105,24 +106,28 @@ class _Array:
         return f"{self.key} in {self.path}"
 
     def whole(self) -> np.ndarray:
-        with self.blamed():
+        with self._opened() as (member, _):
             if self.bytes > MAX_WHOLE_BYTES:
                 raise ValueError(
                     f"it must be read whole, but is over the limit of {MAX_WHOLE_BYTES:,} bytes."
                 )
-            with self.archive.open(f"{self.key}.npy") as member:
-                return npy.read_array(member)
+            return npy.read_array(member)
 
     def chunks(self, rows: int) -> Iterator[np.ndarray]:
         if self.fortran_order:  # Each image is spread over the whole array.
             yield self.whole()
             return
-        with self.blamed(), self.archive.open(f"{self.key}.npy") as member:
+        with self._opened() as (member, _):
             member.read(self.offset)
             for start in range(0, self.shape[0], rows):
                 shape = (min(rows, self.shape[0] - start), *self.shape[1:])
                 content = member.read(math.prod(shape) * self.dtype.itemsize)
                 yield np.frombuffer(content, self.dtype).reshape(shape)
+
+    @contextmanager
+    def _opened(self) -> Iterator[tuple[IO[bytes], int]]:
+        with self.blamed(), zipfile.ZipFile(self.path) as archive, archive.open(f"{self.key}.npy") as member:
+            yield member, archive.getinfo(f"{self.key}.npy").file_size
 
     @contextmanager
     def blamed(self) -> Iterator[None]:
@@ -143,8 +148,10 @@ class _Images(ArrayPool):
                 )
             self.count, *self.shape = _channels_last(np.broadcast_to(False, array.shape)).shape
             check_pixels(self.shape[0], self.shape[1], "each image")
-            if math.prod(self.shape) > MAX_IMAGE_VALUES:
-                raise ValueError(f"each image is over the limit of {MAX_IMAGE_VALUES:,} values.")
+            if self.count > MAX_IMAGES or math.prod(self.shape) > MAX_IMAGE_VALUES:
+                raise ValueError(
+                    f"it is over the limit of {MAX_IMAGES:,} images, or {MAX_IMAGE_VALUES:,} values in each."
+                )
 
     def __str__(self) -> str:
         return str(self.array)

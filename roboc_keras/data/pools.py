@@ -75,6 +75,7 @@ class Source:
     classes: int
     class_names: Sequence[str] | None
     named: bool = False
+    labels_are_outputs: bool = False
 
     @classmethod
     def opened(

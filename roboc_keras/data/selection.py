@@ -77,6 +77,7 @@ def select(source: Source, options: Options) -> Dataset:
         sketch=sketch,
         test_source=test_source,
         named=source.named,
+        labels_are_outputs=source.labels_are_outputs,
         max_value=next(iter(whites.values())),
         held_back=held_back,
         can_be_tested=source.named or (held_back != 0 and set(source.pools) != {"train"}),
@@ -153,7 +154,7 @@ def _white(source: Source, pool: Pool, options: Options) -> float | None:
     known = options.past.max_value
     if known and not source.named and (known < 255 or not pool.has_usual_range) and pool.peak.suits(known):
         return known
-    if pool.has_usual_range:
+    if pool.has_usual_range or pool.peak.value == 0:
         return None
     if options.legacy and not pool.peak.is_float:
         return pool.NOMINAL_WHITE

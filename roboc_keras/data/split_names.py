@@ -36,7 +36,7 @@ class SplitName(NamedTuple):
 
 def words(name: str) -> list[str]:
     """Lower-case words without accents, digits or separators; `trainSet` is two."""
-    bare = re.sub("[\u0300-\u036f]", "", unicodedata.normalize("NFD", name))
+    bare = re.sub("[\u0300-\u036f]", "", unicodedata.normalize("NFKD", name))
     return re.findall(r"[^\W\d_]+", re.sub(r"(?<=[a-z])(?=[A-Z])", " ", bare).casefold())
 
 

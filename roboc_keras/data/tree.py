@@ -13,6 +13,9 @@ from roboc_keras.data.cache import digest, stamp
 from roboc_keras.data.images import SUFFIXES, Encoded
 from roboc_keras.data.names import normalised
 
+MAX_EXPANSION = 1100  # Deflate cannot pass 1,032.
+MAX_DEPTH = 100
+TABLE_SUFFIXES = (".csv", ".tsv")
 _SYSTEM_NAMES = frozenset(
     {"__macosx", "thumbs.db", "ehthumbs.db", "desktop.ini", "$recycle.bin", "@eadir", "icon\r", "lost+found"}
 )
@@ -41,6 +44,14 @@ class Folder(ABC):
     @abstractmethod
     def state(self, paths: Iterable[str]) -> str:
         """Changes when one of these files does."""
+
+    @abstractmethod
+    def find(self, relative: str) -> str | None:
+        """The whole path of the file at `relative`, if there is one."""
+
+    @property
+    def tables(self) -> list[str]:
+        return sorted(file for file in self.files if file.lower().endswith(TABLE_SUFFIXES))
 
     @property
     def holds_images(self) -> bool:
@@ -74,6 +85,10 @@ class DiskFolder(Folder):
 
     def state(self, paths: Iterable[str]) -> str:
         return digest((path, stamp(path)) for path in paths)
+
+    def find(self, relative: str) -> str | None:
+        path = os.path.normpath(self.path / relative)
+        return path if os.path.isfile(path) else None  # noqa: PTH113 - False, too, for an impossible name.
 
     @cached_property
     def _entries(self) -> tuple[dict[str, Folder], list[str]]:
@@ -133,12 +148,23 @@ class ZipFolder(Folder):
     def state(self, paths: Iterable[str]) -> str:
         return digest((path, self._members[path].CRC, self._members[path].file_size) for path in paths)
 
+    def find(self, relative: str) -> str | None:
+        return path if (path := os.path.normpath(self.path / relative)) in self._members else None
+
 
 def opened_zip(path: Path) -> zipfile.ZipFile:
     try:
-        return zipfile.ZipFile(path)
+        archive = zipfile.ZipFile(path)
     except (zipfile.BadZipFile, NotImplementedError, ValueError) as error:
         raise ValueError(f"{path} is damaged, cut short, or not a {path.suffix} file ({error}).") from error
+    members = archive.infolist()
+    if (claimed := sum(member.file_size for member in members)) > MAX_EXPANSION * path.stat().st_size:
+        raise ValueError(
+            f"{path} claims {claimed:,} bytes, over the limit of {MAX_EXPANSION:,} times its size."
+        )
+    if any(member.filename.count("/") + member.filename.count("\\") > MAX_DEPTH for member in members):
+        raise ValueError(f"{path} is over the limit of {MAX_DEPTH} levels of folders.")
+    return archive
 
 
 def is_image(path: str) -> bool:

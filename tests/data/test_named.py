@@ -177,8 +177,12 @@ def test_a_download_through_tfds_keeps_the_original_order_and_then_needs_no_netw
     np.testing.assert_array_equal(dataset.train.images, np.tile(CIFAR_IMAGES, (5, 1, 1, 1)))
 
 
-def test_any_prepared_image_set_loads(tmp_path, look_ups):
+@pytest.mark.parametrize("file_format", ["tfrecord", "array_record"])
+def test_any_prepared_image_set_loads(tmp_path, look_ups, file_format):
     import tensorflow_datasets as tfds
+
+    if file_format == "array_record":
+        pytest.importorskip("array_record", reason="tensorflow-datasets installs it on Linux alone")
 
     with tfds.core.registered.skip_registration():
 
@@ -195,13 +199,14 @@ def test_any_prepared_image_set_loads(tmp_path, look_ups):
                 )
 
             def _split_generators(self, _):
-                return {"train": self._generate_examples([0, 1, 1]), "test": self._generate_examples([-1])}
+                labels = {"train": [0, 1, 1], "val": [1], "test": [-1]}
+                return {split: self._generate_examples(labels[split]) for split in labels}
 
             def _generate_examples(self, labels):
                 for index, label in enumerate(labels):
                     yield index, {"photo": np.full((4 + index, 6, 3), label + 1, np.uint8), "shade": label}
 
-    Shades(data_dir=tmp_path).download_and_prepare()
+    Shades(data_dir=tmp_path, file_format=file_format).download_and_prepare()
     dataset = load("shades", data_dir=tmp_path)
     assert (dataset.image_shape, dataset.class_names, dataset.test, look_ups) == (
         (5, 6, 3),
@@ -210,6 +215,7 @@ def test_any_prepared_image_set_loads(tmp_path, look_ups):
         [],
     )
     np.testing.assert_array_equal(dataset.train.images[:, 0, 0, 0], dataset.train.labels + 1)
+    assert dataset.validation.labels.tolist() == [1]
 
 
 @pytest.mark.parametrize(
@@ -264,6 +270,8 @@ def test_a_look_up_that_hangs_is_given_up(tmp_path, monkeypatch):
         ("mnist", {"image_size": (0, 3)}, "image_size must be"),
         ("mnist", {"image_size": 10_000}, "limit of 80,000,000"),
         ("mnist", {"channels": 0}, "channels must be"),
+        ("mnist", {"max_value": 0}, "max_value must be"),
+        ("mnist", {"hold_back": "size"}, "hold_back must be"),
     ],
 )
 def test_a_wrong_request_fails_in_one_line_and_offline(tmp_path, look_ups, name, options, message):

@@ -1,4 +1,5 @@
 import tracemalloc
+import zipfile
 
 import numpy as np
 import pytest
@@ -21,7 +22,14 @@ def npz(tmp_path):
 @pytest.mark.parametrize(
     "images",
     [
-        *(IMAGES, IMAGES[..., 0], IMAGES.astype(np.int64), IMAGES / 255, (IMAGES / 255).astype(">f4")),
+        *(
+            IMAGES,
+            IMAGES[..., 0],
+            IMAGES.astype(np.int64),
+            IMAGES * 1.0,
+            IMAGES / 255,
+            (IMAGES / 255).astype(">f4"),
+        ),
         *(np.asfortranarray(IMAGES), IMAGES.transpose(0, 3, 1, 2)),
     ],
 )
@@ -99,3 +107,67 @@ def test_a_large_file_streams(tmp_path):
     tracemalloc.stop()
     assert peak < images.nbytes / 2
     np.testing.assert_array_equal(loaded[:, 0, 0, 0], images[:, 0, 0, 0])
+
+
+def test_labels_from_1_give_no_empty_class(npz, tmp_path):
+    dataset = load(npz(y_train=LABELS + 1))
+    assert (dataset.classes, dataset.class_names) == (3, ("1", "2", "3"))
+    np.testing.assert_array_equal(dataset.train.labels, LABELS)
+    assert load(npz(y_train=LABELS + 1), hold_back="name").classes == 4
+    np.savez(tmp_path / "test.npz", x_test=IMAGES[:2], y_test=[3, 2])
+    alone = load(tmp_path / "test.npz")
+    assert alone.test.labels.tolist() == [3, 2], "test labels may simply lack a class"
+    assert alone.matched_to(dataset.class_names, 3).test.labels.tolist() == [2, 1]
+
+
+def test_an_evaluations_own_labels_stay_outputs_whatever_the_classes_are_called(tmp_path):
+    np.savez(tmp_path / "adversarial.npz", images=IMAGES, labels=LABELS)
+    matched = load(tmp_path / "adversarial.npz").matched_to(("1", "2", "3"), 3)
+    np.testing.assert_array_equal(matched.test.labels, LABELS)
+
+
+@pytest.mark.parametrize(("x", "y"), [("{}_images", "{}_labels"), ("{}X", "{}Y"), ("X_{}", "y_{}")])
+def test_keys_load_as_medmnist_and_others_spell_them(tmp_path, x, y):
+    splits = {"train": slice(3), "val": slice(3, 5), "test": slice(5, 6)}
+    arrays = {
+        key.format(s): a[rows] for s, rows in splits.items() for key, a in ((x, IMAGES), (y, LABELS[:, None]))
+    }
+    np.savez(tmp_path / "data.npz", **arrays, x_train_noisy=IMAGES)
+    loaded = load(tmp_path / "data.npz").splits.values()
+    np.testing.assert_array_equal(np.concatenate([split.images for split in loaded]), IMAGES)
+    np.testing.assert_array_equal(np.concatenate([split.labels for split in loaded]), LABELS)
+
+
+@pytest.mark.parametrize("keys", [("x", "y"), ("images", "labels")])
+def test_arrays_without_splits_hold_a_tenth_back(tmp_path, keys):
+    np.savez(tmp_path / "data.npz", **dict(zip(keys, (noise(200, 4, 4), np.arange(200) % 2), strict=True)))
+    dataset = load(tmp_path / "data.npz", splits=["train"])
+    test = load(tmp_path / "data.npz", splits=["test"], trained_on=dataset.sketch).test
+    assert 10 < len(test) == 200 - len(dataset.train) < 35
+
+
+@pytest.mark.parametrize("key", ["x_train", "y_train", "class_names"])
+def test_a_header_that_claims_a_huge_array_is_refused(tmp_path, key):
+    np.savez(
+        tmp_path / "a.npz", **{k: v for k, v in {"x_train": IMAGES, "y_train": LABELS}.items() if k != key}
+    )
+    with zipfile.ZipFile(tmp_path / "a.npz", "a") as archive, archive.open(f"{key}.npy", "w") as member:
+        header = {"descr": "<i8", "fortran_order": False, "shape": (10**13, 5, 7)}
+        np.lib.format.write_array_header_1_0(member, header)
+    with pytest.raises(ValueError, match=f"{key}.*header claims"):
+        load(tmp_path / "a.npz")
+
+
+@pytest.mark.parametrize("save", [np.savez, np.savez_compressed])
+def test_a_flipped_bit_anywhere_gives_the_right_data_or_one_line(tmp_path, save):
+    save(tmp_path / "data.npz", x_test=IMAGES, y_test=LABELS)
+    content = (tmp_path / "data.npz").read_bytes()
+    for place in range(0, len(content), 3):
+        damaged = bytearray(content)
+        damaged[place] ^= 1 << place % 8
+        try:
+            test = load(write(tmp_path / f"{place}.npz", bytes(damaged))).test
+        except ValueError as error:
+            assert f"{place}.npz" in str(error)
+        else:
+            assert (test.images == IMAGES).all() and (test.labels == LABELS).all()
