@@ -69,7 +69,7 @@ def splits_among(names: Collection[str]) -> dict[str, SplitName]:
 
 def assigned(said: dict[str, SplitName], subject: str) -> dict[str, str]:
     """The name that provides each split. `test` is preferred to `test2`, and `eval` fills what is missing."""
-    found = {}
+    found: dict[str, str] = {}
     for split in (*_USUAL, "either"):
         names = [name for name, meaning in said.items() if meaning.split == split]
         names = [name for name in names if name.lower() in _USUAL_WORDS] or names
