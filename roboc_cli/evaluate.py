@@ -6,7 +6,8 @@ from typing import Any
 
 from absl import flags
 
-from roboc_cli.startup import fraction, load_tensorflow, output_folder, run_script
+from roboc_cli import startup
+from roboc_cli.startup import load_tensorflow, output_folder, run_script
 
 USAGE = """Find out how robust a classifier is: certificates prove a floor, and attacks give a ceiling.
 
@@ -23,6 +24,7 @@ ATTACKS = (
     *("fgsm", "pgd", "slide", "dense-pgd", "deepfool", "carlini-wagner"),
     *("apgd-ce", "apgd-dlr", "apgd-t", "fab-t", "square", "cleverhans-fgm", "cleverhans-pgd"),
 )
+_RUN_KEYS = (b'"format_version"', b'"finished"', b'"choices"', b'"settings"', b'"data_fingerprint"')
 
 
 def run() -> None:
@@ -36,13 +38,14 @@ def _flags() -> flags.FlagValues:
     flags.DEFINE_string(
         "model", None, "A run folder, a .keras file, a SavedModel, or pretrained:NAME.", **own
     )
-    flags.DEFINE_string("dataset", None, "A name, a folder of classes or an .npz. A run has its own.", **own)
+    flags.DEFINE_string("dataset", None, "A name, or a folder, .zip, .csv or .npz. A run has its own.", **own)
     flags.DEFINE_string("data_dir", None, "Where a named dataset is kept.", **own)
-    flags.DEFINE_enum(
-        "norm", None, ["linf", "l2", "l1"], "linf, l2 or l1. By default the run's, or else linf.", **own
-    )
-    flags.DEFINE_list(
-        "epsilon", None, "Such as 8/255; several give a curve. By default the run's, or the paper's.", **own
+    flags.DEFINE_float("max_value", None, "The stored value that is white, such as 4095.", **own)
+    flags.DEFINE_string("preprocess", None, "What the model takes: 0,255 or -1,1, imagenet or caffe.", **own)
+    flags.DEFINE_list("class_names", None, "The data's class for each output of the model, in order.", **own)
+    flags.DEFINE_string("norm", None, "linf, l2 or l1. By default the model's own, or else linf.", **own)
+    flags.DEFINE_string(
+        "epsilon", None, "Such as 8/255; several give a curve. By default the model's, or the paper's.", **own
     )
     flags.DEFINE_string(
         "attacks",
@@ -50,8 +53,10 @@ def _flags() -> flags.FlagValues:
         f"{', '.join(SUITES)}, or a list like pgd20,square of: {' '.join(ATTACKS)}.",
         **own,
     )
-    flags.DEFINE_integer("examples", None, "Use only the first so many test images.", lower_bound=1, **own)
-    flags.DEFINE_integer("batch_size", 64, "Images per pass.", lower_bound=1, **own)
+    flags.DEFINE_integer("examples", None, "Score only so many test images.", lower_bound=1, **own)
+    flags.DEFINE_integer(
+        "batch_size", None, "Images per pass; by default 64, or what fits in memory.", lower_bound=1, **own
+    )
     flags.DEFINE_integer("seed", 0, "Seeds the attacks.", lower_bound=0, **own)
     flags.DEFINE_bool("attack_certified", False, "Attack certified examples too, to test the proofs.", **own)
     flags.DEFINE_string("output_dir", None, "By default a new folder in the run, or in reports/.", **own)
@@ -60,7 +65,9 @@ def _flags() -> flags.FlagValues:
 
 
 def _main(values: flags.FlagValues) -> None:
-    epsilons = sorted({fraction(text, "epsilon") for text in values.epsilon or ()})
+    norm = None if values.norm is None else startup.norm(values.norm)
+    epsilons = [] if values.epsilon is None else startup.epsilons(values.epsilon, norm)
+    preprocess = None if values.preprocess is None else startup.preprocess(values.preprocess)
     attacks = _attacks(values.attacks)
     if attacks == "paper" and len(epsilons) > 1:
         raise ValueError("--attacks=paper takes one --epsilon. For a curve, use another suite.")
@@ -69,7 +76,8 @@ def _main(values: flags.FlagValues) -> None:
 
     from roboc_cli.evaluation_job import Job
 
-    chosen: dict[str, Any] = values.flag_values_dict() | {"epsilon": epsilons, "attacks": attacks}
+    parsed = {"norm": norm, "epsilon": epsilons, "preprocess": preprocess, "attacks": attacks}
+    chosen: dict[str, Any] = values.flag_values_dict() | parsed
     Job(**chosen, run_folder=run_folder).run()
 
 
@@ -98,7 +106,8 @@ def _check_paths(values: flags.FlagValues) -> Path | None:
             raise ValueError(f"{model} is not a run folder, so --dataset is needed.")
     dataset = Path(values.dataset or "").expanduser()
     # A bare word, or `name/config`, may be the name of a dataset.
-    is_path = dataset.suffix == ".npz" or dataset.is_absolute() or (values.dataset or "").startswith(".")
+    is_file = dataset.suffix.lower() in (".npz", ".zip", ".csv", ".tsv")
+    is_path = is_file or dataset.is_absolute() or (values.dataset or "").startswith(".")
     if is_path and not dataset.exists():
         raise ValueError(f"--dataset: there is nothing at {dataset}.")
     output_folder(values.output_dir)
@@ -110,4 +119,10 @@ def _run_folder(model: Path) -> Path | None:
         model = model.parent
     if model.name in ("saved_model", "model.keras"):
         model = model.parent
-    return model if (model / "config.json").is_file() else None
+    config = model / "config.json"
+    if not config.is_file():
+        return None
+    # Other tools write a config.json too. Ours counts even if damaged: it may say which images trained.
+    content = config.read_bytes()
+    is_ours = sum(key in content for key in _RUN_KEYS) >= 3 or any(model.glob("checkpoints/step-*.npz"))
+    return model if is_ours else None

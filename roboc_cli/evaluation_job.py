@@ -5,16 +5,16 @@ import re
 from pathlib import Path
 from typing import Any
 
-import keras
+import tensorflow as tf
 
 from roboc_cli.evaluate import PRETRAINED
-from roboc_keras import balls, data
-from roboc_keras.evaluation import evaluate, loading, paper
+from roboc_cli.stored_model import StoredModel
+from roboc_keras import adapters, balls, data, heads, threats
+from roboc_keras.evaluation import Report, arrays, evaluate, loading
 from roboc_keras.evaluation.folder import ReportFolder
 from roboc_keras.evaluation.journal import digest
 from roboc_keras.inputs import class_count
-from roboc_keras.models import shipped
-from roboc_keras.runs import read_config
+from roboc_keras.provenance import Provenance
 
 
 @dataclasses.dataclass(frozen=True)
@@ -24,11 +24,14 @@ class Job:
     model: str
     dataset: str | None
     data_dir: str | None
+    max_value: float | None
+    preprocess: str | tuple[float, float] | None
+    class_names: list[str] | None
     norm: str | None
     epsilon: list[float]
     attacks: str
     examples: int | None
-    batch_size: int
+    batch_size: int | None
     seed: int
     attack_certified: bool
     output_dir: str | None
@@ -36,21 +39,34 @@ class Job:
     run_folder: Path | None
 
     def run(self) -> None:
-        classifier, source, trained = self._classifier()
-        dataset = self._dataset(classifier, trained)
+        try:
+            self._run()
+        except (tf.errors.ResourceExhaustedError, MemoryError) as error:
+            raise OSError("The evaluation ran out of memory. Give a smaller --batch_size.") from error
+
+    def _run(self) -> None:
+        stored = StoredModel.open(self.model, self.run_folder)
+        dataset = stored.test_data(self.dataset, self.data_dir, self.max_value)
+        classifier = adapters.adapt(stored.model, dataset.image_shape, self.preprocess)
+        classes = class_count(classifier, dataset.image_shape)
+        if self.class_names and not len(self.class_names) == len(set(self.class_names)) == classes:
+            raise ValueError(f"--class_names must give each of the model's {classes} outputs its own name.")
+        dataset = dataset.matched_to(self.class_names or heads.class_names(classifier), classes)
+        threat = self._balls(stored.record, dataset.image_shape)
+        print(dataset.describe())
         assert dataset.test is not None
-        images, labels = dataset.test.images[: self.examples], dataset.test.labels[: self.examples]
-        norm = self.norm or trained.get("norm", "linf")
-        usual = trained["epsilon"] if norm == trained.get("norm") else paper.budget(norm, images.shape[-1])
-        epsilons = self.epsilon or [usual]
+        rows = data.subset(dataset, self.examples)
+        images, labels = arrays.take(dataset.test.images, rows), dataset.test.labels[rows]
+        adapters.require_input_range(classifier, images, labels)
         settings = {
             "model": self.model,
             "dataset": dataset.name,
-            "weights_digest": loading.fingerprint(source),
+            "weights_digest": loading.fingerprint(stored.source),
+            "preprocess": list(self.preprocess) if isinstance(self.preprocess, tuple) else self.preprocess,
             "data_digest": digest(images, labels),
             "examples": len(labels),
-            "norm": norm,
-            "epsilon": epsilons,
+            "norm": threat[0].name,
+            "epsilon": [ball.epsilon for ball in threat],
             "attacks": self.attacks,
             "seed": self.seed,
             "attack_certified": self.attack_certified,
@@ -61,6 +77,7 @@ class Job:
             if report := None if self.overwrite else folder.finished():
                 print(f"{report}\n\nThis report was already in {output}. Add --overwrite to run it again.")
                 return
+            copies = None if dataset.copies is None else int(dataset.copies[rows].sum())
             print(
                 f"{'Resuming' if folder.unfinished else 'Evaluating'}: {len(labels):,} images, into {output}"
             )
@@ -68,52 +85,32 @@ class Job:
                 classifier,
                 images,
                 labels,
-                [balls.named(norm, epsilon) for epsilon in epsilons],
+                threat,
                 attacks=self.attacks,
                 seed=self.seed,
                 batch_size=self.batch_size,
                 attack_certified=self.attack_certified,
+                check_range=False,
                 class_names=dataset.class_names,
                 progress=True,
                 checkpoint_dir=folder.checkpoints,
             )
+            report = _with_data(report, dataset.test_source, copies)
             print(f"\n{report}\n")
             folder.finish(report)
         print(f"Open {output / 'report.html'}")
 
-    def _classifier(self) -> tuple[keras.Model, Path, dict[str, Any]]:
-        """The classifier, where it is stored, and what is known of its training."""
-        if self.model.startswith(PRETRAINED):
-            name = self.model.removeprefix(PRETRAINED)
-            trained = {"dataset": name, "norm": "linf", "epsilon": 0.3}
-            return shipped.pretrained(name), shipped.FOLDER / name / "model.keras", trained
-        source = loading.locate(self.model)
-        trained = read_config(self.run_folder)["settings"] if self.run_folder else {}
-        return loading.load_classifier(source), source, trained
-
-    def _dataset(self, classifier: keras.Model, trained: dict[str, Any]) -> data.Dataset:
-        name = self.dataset or trained["dataset"]
-        trained_on = trained.get("dataset") in (name, str(Path(name).expanduser().resolve()))
-        shape = getattr(classifier, "input_shape", None) or (None,) * 4
-        if not isinstance(shape, tuple) or len(shape) != 4:
-            raise ValueError(
-                f"The model must take images (batch, height, width, channels), but takes {shape}."
-            )
-        _, height, width, channels = shape
-        dataset = data.load(
-            name,
-            data_dir=self.data_dir or (trained.get("data_dir") if trained_on else None),
-            image_size=(height, width) if height and width else None,
-            channels=channels if channels in (1, 3) else None,
-            splits=("test",),
-            trained_on=trained_on,
-        )
-        return dataset.matched_to(
-            loading.class_names(classifier), class_count(classifier, dataset.image_shape)
-        )
+    def _balls(self, record: Provenance, image_shape: tuple[int, ...]) -> list[balls.Ball]:
+        """The threat that the flags name; else the model's own; else the default."""
+        norm = self.norm or record.norm or threats.DEFAULT_NORM
+        own = record.epsilon if norm == record.norm else None
+        usual = threats.default_epsilon(norm, image_shape) if own is None else own
+        chosen = [balls.named(norm, epsilon) for epsilon in self.epsilon or [usual]]
+        threats.require_pixel_units(chosen[-1], image_shape)
+        return chosen
 
     def _default_output(self, settings: dict[str, Any]) -> Path:
-        model = Path(self.model.removeprefix(PRETRAINED)).resolve()
+        model = Path(self.model.removeprefix(PRETRAINED)).expanduser().resolve()
         parts = [
             "report" if self.run_folder else model.stem,
             "saved_model" if self.run_folder and "saved_model" in model.parts[-2:] else "",
@@ -129,3 +126,20 @@ class Job:
         return (self.run_folder or Path("reports")) / (
             name if len(name) < 80 else name[:70] + digest(name)[:8]
         )
+
+
+def _with_data(report: Report, split: str, copies: int | None) -> Report:
+    """`report`, saying which images it scored, and what about them flatters the model."""
+    warnings = list(report.warnings)
+    if split == "validation":
+        warnings.append(
+            "These are validation images, not test images. They flatter a model whose best epoch was chosen "
+            "on them."
+        )
+    if copies:
+        points = 100 * copies / report.examples
+        warnings.append(
+            f"{copies:,} of the {report.examples:,} images are copies of images in the training split. For a "
+            f"model trained on it, the figures may be up to {points:.3g} points too high."
+        )
+    return dataclasses.replace(report, split=split, copies=copies, warnings=tuple(warnings))

@@ -79,15 +79,15 @@ def epsilons(text: str, norm: str | None) -> list[float]:
 
 
 def preprocess(text: str) -> str | tuple[float, float]:
-    """The value of `--preprocess`, as `adapt` takes it: "imagenet", or a range such as `0,255`."""
-    if text.strip().lower() == "imagenet":
-        return "imagenet"
+    """The value of `--preprocess`, as `adapt` takes it: a name, or a range such as `0,255`."""
+    if (name := text.strip().lower()) in ("imagenet", "caffe"):
+        return name
     with suppress(ValueError):
         low, high = map(float, text.strip("()[] ").split(","))
         if -math.inf < low < high < math.inf:
             return low, high
     raise ValueError(
-        f"--preprocess must be the model's input range, such as 0,255 or -1,1, or imagenet, not {text!r}."
+        f"--preprocess must be a range such as 0,255 or -1,1, or imagenet or caffe, not {text!r}."
     )
 
 

@@ -8,21 +8,23 @@ from typing import Any
 import keras
 import numpy as np
 
+from roboc_keras import adapters, forward, heads, threats
 from roboc_keras.attacks import Attack
 from roboc_keras.attacks.victim import require_count
 from roboc_keras.balls import Ball
 from roboc_keras.data import as_pixels
-from roboc_keras.evaluation import adaptive, autoattack, checks, lists, loading, paper
+from roboc_keras.evaluation import adaptive, autoattack, checks, lists, paper
 from roboc_keras.evaluation.journal import Journal
 from roboc_keras.evaluation.report import ClassFigures, Column, Point, Report, Sample
 from roboc_keras.evaluation.search import Options, Search
 from roboc_keras.evaluation.subject import Subject
-from roboc_keras.inputs import checked, class_count
+from roboc_keras.inputs import checked, checked_images, class_count
 
 _PROBED = 32
 _SAMPLES = 12
 
 
+@forward.true_float32()
 def evaluate(
     classifier: keras.Model,
     images: Any,
@@ -31,8 +33,9 @@ def evaluate(
     *,
     attacks: str | Attack | Sequence[str | Attack] = "default",
     seed: int = 0,
-    batch_size: int = 64,
+    batch_size: int | None = None,
     attack_certified: bool = False,
+    check_range: bool = True,
     class_names: Sequence[str] | None = None,
     progress: bool = False,
     checkpoint_dir: str | Path | None = None,
@@ -43,6 +46,9 @@ def evaluate(
     "autoattack", "paper", names such as "pgd20,square", or `Attack` objects. Certified examples are left
     alone unless `attack_certified`. With a `checkpoint_dir`, the same call made again repeats no finished
     attack. Several balls of one norm give the report of the largest, with a `curve` through all of them.
+
+    By default the batch holds 64 images, or as many as fit in memory. With `check_range`, a classifier that
+    does far better on another input range than [0, 1] is refused.
     """
     balls = _ascending(ball)
     suite = attacks.strip().lower() if isinstance(attacks, str) else None
@@ -50,11 +56,18 @@ def evaluate(
     if suite == "paper" and len(balls) > 1:
         raise ValueError("The paper suite takes one epsilon. For a curve, use another suite.")
     require_count("seed", seed, least=0)
+    images = checked_images(images, allow_uint8=True)
+    threats.require_pixel_units(balls[-1], images.shape[1:])
+    classifier = adapters.adapt(classifier, images.shape[1:])
     images, labels = checked(images, labels, classifier, allow_uint8=True)
+    probe = as_pixels(images[np.linspace(0, len(images) - 1, min(len(images), _PROBED)).astype(int)])
     names = _names(classifier, class_names, class_count(classifier, images.shape[1:]))
+    forward.agrees(classifier, probe)
+    if check_range:
+        adapters.require_input_range(classifier, images, labels)
     journal = Journal(checkpoint_dir, classifier.weights)
     started = journal.clock()
-    subject = Subject(classifier, as_pixels(images[:_PROBED]), batch_size, prune=suite in lists.SUITES)
+    subject = Subject(classifier, probe, batch_size, prune=suite in lists.SUITES)
     options = Options(seed, attack_certified, progress, journal)
 
     def search_in(ball: Ball) -> Search:
@@ -91,13 +104,14 @@ def _ascending(ball: Ball | Sequence[Ball]) -> list[Ball]:
 
 
 def _names(classifier: keras.Model, given: Sequence[str] | None, classes: int) -> tuple[str, ...]:
-    names = (loading.class_names(classifier) or range(classes)) if given is None else given
+    names = (heads.class_names(classifier) or range(classes)) if given is None else given
     if len(names) != classes:
         raise ValueError(f"The classifier has {classes} classes, but there are {len(names)} `class_names`.")
     return tuple(map(str, names))
 
 
 def _report(search: Search, names: tuple[str, ...], suite: str) -> Report:
+    warnings = checks.warnings(search, names)
     labels, predictions = search.labels, search.finish()
     clean, robust = search.clean_predictions == labels, predictions == labels
     no_certificate = search.no_certificate
@@ -118,7 +132,8 @@ def _report(search: Search, names: tuple[str, ...], suite: str) -> Report:
         no_certificate=no_certificate,
         seconds=0.0,
         attacks=stages,
-        warnings=checks.warnings(search, len(names)),
+        warnings=warnings,
+        ignored_classes=tuple(names[label] for label in checks.ignored_classes(search, len(names))),
         classes=_by_class(names, labels, clean, robust, certified),
         adversarial=search.adversarial,
         labels=labels,

@@ -14,23 +14,45 @@ from roboc_keras.evaluation.search import Search
 from roboc_keras.evaluation.subject import DRAWS
 from roboc_keras.per_example import flat
 
-_PROBED = 128
+_PROBED = 32
+_FEW = 20
+"""Fewer images than this support no verdict."""
+_MOST_NAMED = 10
 _SATURATING_GAP = 17
 """From this logit gap on, float32 rounds the probability of the top class to 1."""
 _VANISHING_GAP = 70
 """Near this one, the other probabilities underflow, and cross-entropy has no gradient left."""
 
 
-def warnings(search: Search, classes: int) -> tuple[str, ...]:
+def warnings(search: Search, names: tuple[str, ...]) -> tuple[str, ...]:
+    """Call this before `search.finish`, while each example still has its worst point."""
     return (
         *_broken_certificates(search),
-        *_poor_accuracy(search, classes),
+        *_poor_accuracy(search, len(names)),
+        *_ignoring(search, names),
+        *_thin_sample(search, len(names)),
         *_randomness(search),
-        *_zero_gradients(search),
+        *_bad_gradients(search),
         *_late_breaks(search),
         *_saturation(search),
-        *_substitution(search, classes),
+        *_substitution(search, len(names)),
     )
+
+
+def ignored_classes(search: Search, classes: int) -> np.ndarray:
+    """The classes that are predicted at most a twentieth as often as they occur, and not by bad luck."""
+    labels, predictions = search.labels, search.clean_predictions
+    counts = np.bincount(labels, minlength=classes)
+    predicted = np.bincount(predictions[predictions >= 0], minlength=classes)
+    error = (np.count_nonzero(predictions != labels) + 1) / (len(labels) + 2)
+    # Any classifier misses the one or two images of some class. One that has a single answer has no excuse.
+    beyond_luck = (error**counts < 0.05) | _is_constant(search)
+    return np.flatnonzero((counts > 0) & (predicted <= counts // 20) & beyond_luck)
+
+
+def _is_constant(search: Search) -> bool:
+    labels, predictions = search.labels, search.clean_predictions
+    return bool(len(labels) >= _FEW and np.ptp(labels) and not np.ptp(predictions) and predictions[0] >= 0)
 
 
 def _broken_certificates(search: Search) -> Iterator[str]:
@@ -46,39 +68,30 @@ def _poor_accuracy(search: Search, classes: int) -> Iterator[str]:
     accuracy = np.mean(predictions == labels)
     if undefined := np.count_nonzero(predictions < 0):
         yield f"The classifier returns NaN for {undefined} clean images. They count as wrong."
-    if accuracy < 0.75 and (better := _better_range(search)):
-        yield (
-            f"The classifier seems to expect another input range: it scores {accuracy:.1%} on images in "
-            f"[0, 1], but {better}. Put that conversion inside the model, so that epsilon is in pixel units."
-        )
-    elif len(labels) >= 20 and accuracy <= 1 / classes + 2 * math.sqrt((classes - 1) / len(labels)) / classes:
+    chance = 1 / classes + 2 * math.sqrt((classes - 1) / len(labels)) / classes
+    if len(labels) >= _FEW and accuracy <= chance:
         yield (
             f"Clean accuracy, {accuracy:.1%}, is no better than chance. The classifier may be untrained, "
             "expect another input range than [0, 1], or number its classes in another order."
         )
-    if len(labels) >= 20 and np.ptp(labels) and not np.ptp(predictions) and not undefined:
+    if _is_constant(search):
         yield "The classifier gives every image the same class, so whatever robustness it shows is empty."
 
 
-def _better_range(search: Search) -> str | None:
-    """The usual input range on which the classifier does clearly better, if there is one."""
-    chosen = np.unique(np.linspace(0, len(search.labels) - 1, _PROBED).astype(int))
-    images, labels = as_pixels(search.images[chosen]), search.labels[chosen]
-    mean, deviation = images.mean(axis=(0, 1, 2)), images.std(axis=(0, 1, 2)) + 1e-6
-    ranges = {
-        "in [0, 255]": images * 255,
-        "in [-1, 1]": images * 2 - 1,
-        "standardised by channel": (images - mean) / deviation,
-        "in [0, 255], as BGR less its mean": (images - mean)[..., ::-1] * 255,
-    }
-    scores = {
-        name: np.mean(search.subject.predict(converted) == labels)
-        for name, converted in ranges.items()
-        if "BGR" not in name or images.shape[-1] == 3
-    }
-    best = max(scores, key=scores.__getitem__)
-    gain = scores[best] - np.mean(search.clean_predictions[chosen] == labels)
-    return f"{scores[best]:.1%} on images {best}" if gain > 1.5 / math.sqrt(len(chosen)) else None
+def _ignoring(search: Search, names: tuple[str, ...]) -> Iterator[str]:
+    if ignored := [repr(names[label]) for label in ignored_classes(search, len(names))]:
+        listed = ", ".join(ignored[:_MOST_NAMED]) + (", ..." if ignored[_MOST_NAMED:] else "")
+        yield (
+            f"The classifier ignores {len(ignored)} of its {len(names)} classes: it as good as never "
+            f"predicts {listed}. Judge it by the balanced figures, which are means over the classes."
+        )
+
+
+def _thin_sample(search: Search, classes: int) -> Iterator[str]:
+    if (count := len(search.labels)) < _FEW:
+        yield f"The figures rest on {count} image{'s' * (count > 1)}, too few to judge a classifier by."
+    elif (present := len(np.unique(search.labels))) < classes:
+        yield f"The images cover {present} of the {classes} classes, and say nothing of the rest."
 
 
 def _randomness(search: Search) -> Iterator[str]:
@@ -90,23 +103,43 @@ def _randomness(search: Search) -> Iterator[str]:
         )
 
 
-def _zero_gradients(search: Search) -> Iterator[str]:
-    chosen = np.flatnonzero((search.clean_predictions == search.labels) & ~search.certified)[:32]
+def _bad_gradients(search: Search) -> Iterator[str]:
+    chosen = np.flatnonzero((search.clean_predictions == search.labels) & ~search.certified)[:_PROBED]
     if not len(chosen):
         return
-    rows = {"images": as_pixels(search.images[chosen]), "labels": search.labels[chosen].astype(np.int32)}
-    blind = search.subject.victim.map(_has_no_gradient, rows)["blind"]
-    if blind.mean() >= 0.25:
+    clean, worst = (
+        search.subject.victim.map(
+            _gradient_faults, {"images": as_pixels(images[chosen]), "labels": np.int32(search.labels[chosen])}
+        )
+        for images in (search.images, search.adversarial)
+    )
+    if (blind := clean["blind"]).mean() >= 0.25:
         yield (
             f"The gradients are masked: a check of the clean images found none at {blind.sum()} of "
             f"{len(blind)}, as behind thresholded or quantised inputs. Only a gradient-free attack such as "
             "square can see through that, and an attack built for this model may well do better still."
         )
+    if count := np.count_nonzero(clean["not_finite"] | worst["not_finite"]):
+        yield (
+            f"The gradients hold NaN or infinite entries at {count} of {len(chosen)} images checked, as "
+            "behind a square root or a logarithm of 0. The attacks followed the finite entries, so an attack "
+            "built for this model may do better."
+        )
 
 
-def _has_no_gradient(logits_of: LogitsOf, rows: Rows) -> Rows:
-    _, gradient, _ = losses.probe(logits_of, rows["images"], rows, "margin")
-    return {"blind": ~tf.reduce_any(tf.abs(flat(gradient)) > 0, axis=1)}
+def _gradient_faults(logits_of: LogitsOf, rows: Rows) -> Rows:
+    with tf.GradientTape(watch_accessed_variables=False) as tape:
+        tape.watch(rows["images"])
+        margins = losses.margin(logits_of(rows["images"]), rows["labels"])
+    # Not `losses.gradient`, which is what attacks follow: this one is as the classifier gives it.
+    gradient = flat(
+        tf.convert_to_tensor(tape.gradient(margins, rows["images"], unconnected_gradients="zero"))
+    )
+    finite = tf.math.is_finite(gradient)
+    return {
+        "blind": ~tf.reduce_any(finite & (gradient != 0), axis=1),
+        "not_finite": ~tf.reduce_all(finite, axis=1),
+    }
 
 
 def _late_breaks(search: Search) -> Iterator[str]:

@@ -2,13 +2,13 @@
 
 import hashlib
 import time
-import zipfile
+import warnings
 from collections.abc import Callable, Iterable
-from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
 
+from roboc_keras.evaluation import arrays
 from roboc_keras.files import replacing
 
 
@@ -18,7 +18,8 @@ def digest(*parts: object) -> str:
     for part in parts:
         if isinstance(part, np.ndarray):
             summary.update(f"{part.dtype}{part.shape}".encode())
-            summary.update(np.ascontiguousarray(part).reshape(-1).view(np.uint8).data)
+            for block in arrays.blocks(part):
+                summary.update(block.data)
         else:
             summary.update(repr(part).encode())
     return summary.hexdigest()[:32]
@@ -31,7 +32,7 @@ class Journal:
     """
 
     def __init__(self, folder: str | Path | None, weights: Iterable[object]) -> None:
-        self.folder = None if folder is None else Path(folder)
+        self.folder = None if folder is None else Path(folder).expanduser()
         self.recalled_seconds = 0.0
         if self.folder:
             self.folder.mkdir(parents=True, exist_ok=True)
@@ -42,15 +43,19 @@ class Journal:
         if self.folder is None:
             return compute()
         path = self.folder / f"{digest(self._weights, *inputs)}.npz"
-        unusable = (OSError, EOFError, ValueError, KeyError, zipfile.BadZipFile)
-        with suppress(*unusable), path.open("rb") as file, np.load(file) as entry:
-            images = entry["images"]
-            self.recalled_seconds += float(entry["seconds"])
+        try:
+            images, seconds = arrays.load_npz(path, "images", "seconds")
+        except FileNotFoundError:
+            pass
+        except ValueError as damage:
+            warnings.warn(f"A saved chunk is damaged, so it is attacked again. {damage}", stacklevel=1)
+        else:
+            self.recalled_seconds += float(seconds)
             return images
         start = time.perf_counter()
         images = compute()
         with replacing(path) as partial:
-            np.savez(partial, images=images, seconds=time.perf_counter() - start)
+            arrays.save_npz(partial, images=images, seconds=np.array(time.perf_counter() - start))
         return images
 
     def clock(self) -> float:

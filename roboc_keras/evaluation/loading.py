@@ -5,8 +5,7 @@ from pathlib import Path
 import keras
 import numpy as np
 
-import roboc_keras.provenance  # noqa: F401  (It registers its models with Keras.)
-from roboc_keras import heads
+from roboc_keras.adapters import load_keras
 from roboc_keras.evaluation.journal import digest
 from roboc_keras.evaluation.saved_model import SavedClassifier
 
@@ -14,18 +13,7 @@ from roboc_keras.evaluation.saved_model import SavedClassifier
 def load_classifier(path: str | Path) -> keras.Model:
     """A `.keras` file, a run folder, or a SavedModel (one version, or the newest in a folder of them)."""
     path = locate(path)
-    if path.is_dir():
-        return SavedClassifier(path)
-    try:
-        return keras.saving.load_model(path, compile=False, safe_mode=True)
-    except Exception as error:  # Keras lets through whatever a damaged file causes.
-        raise ValueError(f"Cannot load {path}: {_reason(error)}") from error
-
-
-def class_names(classifier: keras.Model) -> tuple[str, ...] | None:
-    if isinstance(classifier, SavedClassifier):
-        return classifier.names()
-    return heads.class_names(classifier)
+    return SavedClassifier(path) if path.is_dir() else load_keras(path)
 
 
 def locate(path: str | Path) -> Path:
@@ -51,15 +39,3 @@ def fingerprint(source: Path) -> str:
     """A digest of the model that `locate` found."""
     files = [source] if source.is_file() else [source / "saved_model.pb", *sorted(source.glob("variables/*"))]
     return digest(*(np.fromfile(file, np.uint8) for file in files))
-
-
-def _reason(error: BaseException) -> str:
-    while error.__context__ is not None:
-        error = error.__context__
-    message = str(error) or type(error).__name__
-    if "safe_mode" in message or "Could not locate" in message:
-        return (
-            "it needs Python code of its own (a Lambda or a custom layer), which is never run from a file. "
-            "If you trust it, load it yourself and call roboc_keras.evaluate, or export it as a SavedModel."
-        )
-    return "it is damaged, or not a Keras model. " + message.splitlines()[0][:200]

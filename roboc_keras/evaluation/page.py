@@ -28,7 +28,8 @@ def render(report: "Report") -> str:
     return environment.get_template("page.html").render(
         report=report,
         conditions=table.conditions(report),
-        upper_bound=table.UPPER_BOUND,
+        scored_images=table.scored_images(report),
+        headlines=table.headlines(report),
         magnified=_magnified,
         curve=_curve(report) if report.curve else None,
     )

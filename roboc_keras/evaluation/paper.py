@@ -8,28 +8,22 @@ from roboc_keras.evaluation.adaptive import default
 from roboc_keras.evaluation.autoattack import autoattack
 from roboc_keras.evaluation.report import Column
 from roboc_keras.evaluation.search import Search
+from roboc_keras.threats import BUDGETS, default_epsilon, is_mnist_shaped
 
 LOSS = "plain_ce"
-BUDGETS = {"l1": (10.0, 12.0), "l2": (2.0, 0.5), "linf": (0.3, 8 / 255)}
-"""By norm, ε on Fashion-MNIST and on CIFAR-10."""
-
-
-def budget(norm: str, channels: int) -> float:
-    """The paper's epsilon: that of Fashion-MNIST for grey images, and that of CIFAR-10 for colour."""
-    grey, colour = BUDGETS[norm]
-    return grey if channels == 1 else colour
 
 
 def columns(search: Search, search_in: Callable[[Ball], Search]) -> tuple[Column, ...]:
-    """Table 5's columns for grey images, and those of Tables 2 to 4 for colour, then each norm's worst case.
+    """Table 5's columns for 28×28 grey images, and else those of Tables 2 to 4; then each norm's worst case.
 
     `search` is for the user's ball, which replaces the paper's of that norm.
     """
-    channels = search.images.shape[-1]
+    shape = search.images.shape[1:]
+    grey = is_mnist_shaped(shape)
     found: list[Column] = []
     for norm in BUDGETS:
-        ball = named(norm, budget(norm, channels))
-        found += _columns_of(search if norm == search.ball.name else search_in(ball), grey=channels == 1)
+        ball = named(norm, default_epsilon(norm, shape))
+        found += _columns_of(search if norm == search.ball.name else search_in(ball), grey)
     return tuple(sorted(found, key=lambda column: column.name == "worst case"))
 
 

@@ -1,6 +1,9 @@
 """A SavedModel as a classifier. It is a program, so its operations are read before any of them runs."""
 
+import dataclasses
 import re
+import shutil
+import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -10,6 +13,8 @@ import tensorflow as tf
 from google.protobuf.message import DecodeError
 from tensorflow.core.protobuf import saved_model_pb2
 from tensorflow.python.framework import op_def_registry
+
+from roboc_keras import provenance
 
 # TensorFlow marks operations with side effects as stateful. These few touch nothing but the model's memory.
 _HARMLESS_STATEFUL = re.compile(
@@ -30,7 +35,7 @@ class SavedClassifier(keras.Model):
         super().__init__(dtype="float32")
         _require_harmless(folder)
         try:
-            loaded = tf.saved_model.load(str(folder))
+            loaded = _load(folder)
         except Exception as error:  # TensorFlow lets through whatever a damaged file causes.
             raise ValueError(f"Cannot load the SavedModel {folder}: {str(error)[:200]}") from error
         signature = loaded.signatures.get("serving_default")
@@ -43,21 +48,38 @@ class SavedClassifier(keras.Model):
         self._serve = lambda images: signature(**{name: tf.cast(images, spec.dtype)})[output]
         self.input_shape = tuple(spec.shape)
         self.built = True
+        if record := _record(loaded):
+            provenance.attach(self, record)
 
     def call(self, images: tf.Tensor) -> tf.Tensor:
         return tf.cast(self._serve(images), tf.float32)
 
-    def names(self) -> tuple[str, ...] | None:
-        """The class names, which only our own exports hold."""
-        names = getattr(self._loaded(), "class_names", None)
-        return tuple(name.decode() for name in names.numpy()) if isinstance(names, tf.Variable) else None
+
+def _load(folder: Path) -> Any:
+    """TensorFlow reads the path of the variables as a pattern, and has no way to escape one."""
+    if not set(folder.as_posix()) & set("*?[\\"):
+        return tf.saved_model.load(str(folder))
+    with tempfile.TemporaryDirectory() as plain:
+        shutil.copy(folder / "saved_model.pb", plain)
+        shutil.copytree(folder / "variables", Path(plain, "variables"), copy_function=shutil.copyfile)
+        return tf.saved_model.load(plain)
+
+
+def _record(loaded: Any) -> provenance.Provenance | None:
+    """What our own exports hold besides the network. The oldest hold only class names."""
+    text, names = (getattr(loaded, name, None) for name in ("provenance", "class_names"))
+    record = provenance.Provenance.from_json(text.numpy()) if isinstance(text, tf.Variable) else None
+    if isinstance(names, tf.Variable) and names.dtype == tf.string:
+        decoded = tuple(name.decode() for name in names.numpy())
+        return dataclasses.replace(record or provenance.Provenance(), class_names=decoded)
+    return record
 
 
 def _input(signature: Any, folder: Path) -> tuple[str, tf.TensorSpec]:
     inputs = signature.structured_input_signature[1]
     if len(inputs) == 1:
         ((name, spec),) = inputs.items()
-        if spec.dtype.is_floating and spec.shape.rank == 4 and spec.shape[0] is None:
+        if spec.dtype.is_floating and spec.shape.rank in (2, 3, 4) and spec.shape[0] is None:
             return name, spec
     raise ValueError(
         f"The SavedModel {folder} must take float images (any batch size, height, width, channels), "

@@ -10,6 +10,7 @@ from roboc_keras import bounds
 from roboc_keras.attacks import Attack, Square, losses
 from roboc_keras.balls import Ball
 from roboc_keras.data import as_pixels
+from roboc_keras.evaluation import arrays
 from roboc_keras.evaluation.journal import Journal, digest
 from roboc_keras.evaluation.report import Stage
 from roboc_keras.evaluation.subject import Subject, predicted
@@ -44,7 +45,7 @@ class Search:
             options,
         )
         self.no_certificate = subject.obstacle()
-        self.adversarial = np.empty(images.shape, np.float32)
+        self.adversarial = arrays.allocate(images.shape, np.float32, options.journal.folder)
         self.clean_predictions = subject.predict(images)
         self.standing = self.clean_predictions == labels
         self.certified = np.zeros(len(labels), bool)
@@ -117,6 +118,7 @@ class Search:
         """Start from what was found in a smaller ball of the same norm."""
         for chunk in self._chunks("", self.open):
             self.offer(chunk, smaller.adversarial[chunk])
+            arrays.release(smaller.adversarial)
 
     def finish(self) -> np.ndarray:
         """Settle `adversarial`, and return the classifier's own predictions for it."""
@@ -155,6 +157,7 @@ class Search:
         with tqdm(desc=activity, total=len(indices), unit=" images", disable=not shown, leave=False) as bar:
             for start in range(0, len(indices), size):
                 yield (chunk := indices[start : start + size])
+                arrays.release(self.images, self.adversarial)
                 bar.update(len(chunk))
 
 

@@ -7,8 +7,10 @@ import tensorflow as tf
 from roboc_keras import bounds, forward
 from roboc_keras.attacks.victim import Victim
 from roboc_keras.data import as_pixels
+from roboc_keras.evaluation import arrays
 from roboc_keras.evaluation.saved_model import SavedClassifier
 
+USUAL_BATCH = 64
 DRAWS = 8
 """How many passes of a random classifier are averaged."""
 _SMALLEST_PROBABILITY = 1e-36
@@ -18,15 +20,22 @@ class Subject:
     """`predict` asks the classifier itself; `victim` is what attacks run on. `probe` is a few images.
 
     With `prune`, attacks may get a smaller, equivalent copy. That pays in a long search, but a copy has to
-    be compiled anew.
+    be compiled anew. A `batch_size` of None is fitted to the classifier.
     """
 
     def __init__(
-        self, classifier: keras.Model, probe: np.ndarray, batch_size: int, prune: bool = False
+        self, classifier: keras.Model, probe: np.ndarray, batch_size: int | None, prune: bool = False
     ) -> None:
+        def fitting(passes: int) -> int:
+            if batch_size is not None:
+                return batch_size
+            return max(
+                forward.batch_size(classifier, probe.shape[1:], most=passes * USUAL_BATCH) // passes, 1
+            )
+
         self.classifier = classifier
         attacked = bounds.without_dead_units(classifier, probe.shape[1:]) if prune else classifier
-        self.victim = Victim(attacked, batch_size)
+        self.victim = Victim(attacked, fitting(1))
         try:
             self.victim.refuse_probabilities(probe)
         except ValueError:
@@ -37,7 +46,7 @@ class Subject:
         tolerance = 1e-4 * np.abs(first[finite]).max(initial=0)
         self.random = not np.allclose(first[finite], second[finite], rtol=0, atol=tolerance)
         if self.random:
-            self.victim = Victim(_Averaged(self.victim.classifier), batch_size)
+            self.victim = Victim(_Averaged(self.victim.classifier), fitting(DRAWS))
 
     def predict(self, images: np.ndarray) -> np.ndarray:
         """The classes that the classifier gives, called as its user would call it; -1 for NaN outputs."""
@@ -46,6 +55,7 @@ class Subject:
             batch = tf.constant(as_pixels(images[start : start + size]))
             outputs = np.asarray(self.classifier(batch, training=False), np.float32)
             classes[start : start + size] = predicted(outputs)
+            arrays.release(images)
         return classes
 
     def obstacle(self) -> str | None:

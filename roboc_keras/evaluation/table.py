@@ -1,6 +1,7 @@
 """A report as text for the terminal, and the number formats it shares with the page."""
 
 import math
+import statistics
 import textwrap
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
@@ -12,11 +13,8 @@ UPPER_BOUND = "upper bound: no gradient-free attack ran"
 
 
 def render(report: "Report") -> str:
-    def headline(name: str, accuracy: float | None, note: str = "") -> list[str]:
-        return [name, percent(accuracy), interval_text(accuracy, report.examples), note]
-
     blocks = [
-        conditions(report),
+        "\n".join(filter(None, [conditions(report), scored_images(report)])),
         _aligned(
             ["Stage", "Budget", "Attacked", "Broken", "Accuracy", "Seconds"],
             [
@@ -40,17 +38,42 @@ def render(report: "Report") -> str:
         ),
         _paper_row(report),
         _aligned(
-            ["", "Accuracy", "95% interval", ""],
+            ["", "Accuracy", "95% interval", "Balanced", ""],
             [
-                headline("Clean", report.clean_accuracy),
-                headline("Robust", report.robust_accuracy, f"({UPPER_BOUND})" if report.upper_bound else ""),
-                headline("Certified", report.certified_accuracy),
+                [name, percent(accuracy), interval_text(accuracy, report.examples), percent(balanced), note]
+                for name, accuracy, balanced, note in headlines(report)
             ],
         ),
         textwrap.fill(f"No certificate: {report.no_certificate}", 100) if report.no_certificate else "",
         *(textwrap.fill(f"Warning: {warning}", 100) for warning in report.warnings),
     ]
     return "\n\n".join(filter(None, blocks))
+
+
+def headlines(report: "Report") -> list[tuple[str, float | None, float | None, str]]:
+    """Each figure's name, its value, its mean over the classes, and what must be said beside it."""
+
+    def note(upper_bound: bool = False) -> str:
+        count = len(report.ignored_classes)
+        ignores = f"ignores {count} of {len(report.classes)} classes" if count else ""
+        text = "; ".join(filter(None, [ignores, UPPER_BOUND if upper_bound else ""]))
+        return text and f"({text})"
+
+    floors = [row.certified_accuracy for row in report.classes if row.certified_accuracy is not None]
+    return [
+        ("Clean", report.clean_accuracy, report.balanced_clean_accuracy, note()),
+        ("Robust", report.robust_accuracy, report.balanced_robust_accuracy, note(report.upper_bound)),
+        (
+            "Certified",
+            report.certified_accuracy,
+            *((statistics.fmean(floors), note()) if floors else (None, "")),
+        ),
+    ]
+
+
+def scored_images(report: "Report") -> str:
+    copies = "" if report.copies is None else f", copies of training images: {report.copies:,}"
+    return f"Split: {report.split}{copies}" if report.split else ""
 
 
 def conditions(report: "Report") -> str:

@@ -1,9 +1,12 @@
+import sys
+
 import keras
 import numpy as np
 import pytest
 import tensorflow as tf
 
 import roboc_keras as rk
+from roboc_keras import provenance
 from roboc_keras.evaluation import loading
 from tests.evaluation.support import KERNEL, SHAPE, examples, linear, truly_robust
 
@@ -31,7 +34,25 @@ def test_our_export_keeps_its_logits_and_names(tmp_path):
     assert loading.locate(tmp_path) == loading.locate(newest) == newest
     loaded = loading.load_classifier(tmp_path)
     np.testing.assert_allclose(loaded(IMAGES), classifier(IMAGES), atol=1e-4)
-    assert loading.class_names(loaded) == ("é", "b", "c")
+    assert rk.class_names(loaded) == ("é", "b", "c")
+
+
+def test_an_export_keeps_the_provenance_under_any_path(tmp_path):
+    classifier = linear()
+    record = provenance.Provenance(norm="l2", epsilon=0.1, class_names="abc", temperature=3, sketch={"a": 1})
+    provenance.attach(classifier, record)
+    version = rk.export(classifier, tmp_path / "plain")
+    loaded = loading.load_classifier(
+        version.rename(tmp_path / ("model[1]" if sys.platform == "win32" else "model[1]*"))
+    )
+    assert provenance.of(loaded) == record
+    np.testing.assert_allclose(loaded(IMAGES), classifier(IMAGES), atol=1e-5)
+
+
+def test_a_saved_model_may_take_flat_images(tmp_path):
+    save(tmp_path, lambda vectors: vectors @ KERNEL, tf.TensorSpec((None, 30)))
+    report = rk.evaluate(loading.load_classifier(tmp_path), IMAGES, LABELS, BALL, attacks="apgd-t10")
+    assert report.robust_accuracy == truly_robust(IMAGES, LABELS, BALL).mean()
 
 
 def test_a_keras_export_with_a_softmax_is_attacked_through_its_gradients(tmp_path):

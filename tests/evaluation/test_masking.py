@@ -7,6 +7,7 @@ import tensorflow as tf
 
 import roboc_keras as rk
 from roboc_keras import attacks
+from roboc_keras.evaluation import page
 from tests.evaluation.support import KERNEL, Apply, Opaque, Shift, examples, linear, truly_robust
 
 BALL = rk.Linf(0.02)
@@ -70,10 +71,55 @@ def test_nan_logits_are_never_robust():
     assert report.clean_accuracy == report.robust_accuracy == 0 and warned(report, "NaN")
 
 
-def test_a_model_for_another_input_range_is_named():
+def test_a_model_for_another_input_range_is_refused():
     classifier = Opaque(lambda pixels: logits(tf.nn.relu(pixels - 10)))
-    report = rk.evaluate(classifier, IMAGES, LABELS, BALL, attacks=Shift(BALL))
-    assert warned(report, "90.0% on images in [0, 255]") and warned(report, "same class")
+    with pytest.raises(ValueError, match="--preprocess=0,255"):
+        rk.evaluate(classifier, IMAGES, LABELS, BALL, attacks=Shift(BALL))
+    unchecked = rk.evaluate(classifier, IMAGES, LABELS, BALL, attacks=Shift(BALL), check_range=False)
+    assert warned(unchecked, "same class")
+
+
+def test_gradients_that_are_not_finite_are_named():
+    def with_a_root_of_zero(images):
+        return logits(images) + tf.sqrt(images[:, :1, 0, 0] - tf.stop_gradient(images[:, :1, 0, 0])) * [
+            1,
+            2,
+            3,
+        ]
+
+    report = rk.evaluate(Opaque(with_a_root_of_zero), IMAGES, LABELS, BALL, attacks="pgd10")
+    assert warned(report, "NaN or infinite entries at 32 of 32") and not warned(report, "found none")
+    assert report.robust_accuracy < TRUTH + 0.1
+
+
+def test_a_model_that_learns_from_its_batch_is_refused_and_left_as_it_was():
+    images = keras.Input(IMAGES.shape[1:])
+    classifier = keras.Model(images, keras.layers.BatchNormalization()(linear()(images), training=True))
+    before = classifier.get_weights()
+    with pytest.raises(ValueError, match="training=True"):
+        rk.evaluate(classifier, IMAGES, LABELS, BALL, attacks=Shift(BALL))
+    np.testing.assert_equal(classifier.get_weights(), before)
+
+
+def test_an_ignored_class_is_no_plain_success():
+    classifier = Opaque(lambda images: logits(images) - [0, 0, 100])
+    labels = np.argmax(classifier(IMAGES), axis=1)
+    labels[:3] = 2
+    report = rk.evaluate(
+        classifier, IMAGES, labels, BALL, attacks=Shift(BALL), class_names=["a", "b", "rare"]
+    )
+    assert report.clean_accuracy == 0.95 and report.balanced_clean_accuracy == pytest.approx(2 / 3)
+    assert report.ignored_classes == ("rare",) and warned(report, "never predicts 'rare'")
+    assert (
+        str(report).count("ignores 1 of 3 classes")
+        == page.render(report).count("ignores 1 of 3 classes")
+        == 2
+    )
+
+
+def test_a_few_images_are_no_verdict(unbounded):
+    report = rk.evaluate(unbounded, IMAGES[:3], LABELS[:3], BALL, attacks=Shift(BALL))
+    assert warned(report, "rest on 3 images") and not report.ignored_classes
 
 
 def test_chance_accuracy_is_flagged(unbounded):

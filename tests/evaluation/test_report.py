@@ -1,5 +1,6 @@
 import dataclasses
 import json
+import shutil
 from html.parser import HTMLParser
 from pathlib import Path
 
@@ -11,7 +12,7 @@ import roboc_keras as rk
 from roboc_keras.evaluation import page, table
 from tests.evaluation.support import examples, linear, truly_robust
 
-STORED = Path(__file__).parents[1] / "stored" / "report_v1"
+STORED = Path(__file__).parents[1] / "stored"
 IMAGES, LABELS = examples()
 BALL = rk.Linf(0.02)
 
@@ -44,9 +45,13 @@ def test_the_headline_can_be_recomputed_from_the_files(report, bounded, tmp_path
         assert (
             np.mean(np.argmax(bounded(arrays["images"]), 1) == arrays["labels"]) == content["robust_accuracy"]
         )
-    fixed = {"examples": 60, "norm": "linf", "epsilon": 0.02, "seed": 0, "warnings": [], "format_version": 1}
+    fixed = {"examples": 60, "norm": "linf", "epsilon": 0.02, "seed": 0, "warnings": [], "format_version": 2}
     assert fixed.items() <= content.items() and {"clean_accuracy", "certified_accuracy"} <= set(content)
     assert {"name", "robust_accuracy", "seconds"} <= set(content["attacks"][0])
+    for kind in ("clean", "robust"):
+        by_class = [row[f"{kind}_accuracy"] for row in content["classes"]]
+        assert content[f"balanced_{kind}_accuracy"] == pytest.approx(np.mean(by_class))
+        assert f"{np.mean(by_class):.2%}" in str(report)
     assert rk.Report.load(tmp_path) == report
 
 
@@ -79,8 +84,13 @@ def test_the_interval_is_wilsons(hits, count):
     assert table.interval(hits / count, count) == pytest.approx(tuple(expected), abs=1e-6)
 
 
-def test_the_stored_report_opens(tmp_path):
-    stored = rk.Report.load(STORED)
+@pytest.mark.parametrize(("version", "split", "copies"), [(1, None, None), (2, "test", 5)])
+def test_the_stored_report_opens(tmp_path, version, split, copies):
+    stored = rk.Report.load(STORED / f"report_v{version}")
+    assert (stored.split, stored.copies, stored.ignored_classes) == (split, copies, ())
+    assert stored.balanced_robust_accuracy == pytest.approx(
+        np.mean([c.robust_accuracy for c in stored.classes])
+    )
     assert stored.robust_accuracy == np.mean(np.argmax(linear()(stored.adversarial), 1) == stored.labels)
     assert stored.examples == 20 and len(stored.curve) == 2 and "Certified" in str(stored)
     stored.save(tmp_path)
@@ -89,9 +99,27 @@ def test_the_stored_report_opens(tmp_path):
 
 @pytest.mark.parametrize(
     ("content", "message"),
-    [('{"format_version": 2}', "Upgrade"), ("[]", "not a report"), ("{", "not a report")],
+    [('{"format_version": 3}', "Upgrade"), ("[]", "not a report"), ("{", "not a report")],
 )
 def test_other_files_are_refused(tmp_path, content, message):
     (tmp_path / "report.json").write_text(content)
     with pytest.raises(ValueError, match=message):
         rk.Report.load(tmp_path)
+
+
+@pytest.mark.parametrize("name", ["report.json", "adversarial.npz"])
+def test_a_flipped_bit_is_named_or_leaves_a_whole_report(tmp_path, name):
+    whole = rk.Report.load(shutil.copytree(STORED / "report_v2", tmp_path / "report"))
+    good, random, refused = (tmp_path / "report" / name).read_bytes(), np.random.default_rng(0), 0
+    for place in [*range(200), *range(-200, 0), *random.integers(len(good), size=100)]:
+        bad = bytearray(good)
+        bad[place] ^= 1 << int(random.integers(8))
+        (tmp_path / "report" / name).write_bytes(bad)
+        try:
+            report = rk.Report.load(tmp_path / "report")
+        except ValueError as error:
+            assert "damaged" in str(error) or "Upgrade" in str(error)
+            refused += 1
+        else:
+            assert "Robust" in str(report) and np.array_equal(report.adversarial, whole.adversarial)
+    assert refused > 200

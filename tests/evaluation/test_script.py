@@ -13,9 +13,11 @@ from PIL import Image
 import roboc_keras as rk
 from roboc_cli import evaluate as script
 from roboc_cli import evaluation_job
+from roboc_keras import provenance
 from roboc_keras.evaluation import lists
 from roboc_keras.layers import NamedDense
 from roboc_keras.models import shipped
+from roboc_keras.runs.splits import TrainingSet
 from tests.evaluation.support import KERNEL, SHAPE, Shift, examples, linear
 
 IMAGES, LABELS = examples()
@@ -42,12 +44,12 @@ def command(tmp_path, monkeypatch, capsys):
     return run
 
 
-def make_run(dataset, classifier):
+def make_run(dataset, classifier, **config):
     Path("run").mkdir()
     classifier.save("run/model.keras")
     settings = {"dataset": str(Path(dataset).resolve()), "data_dir": None, "norm": "l2", "epsilon": 0.09}
     Path("run/config.json").write_text(
-        json.dumps({"format_version": 1, "finished": True, "settings": settings})
+        json.dumps({"format_version": 1, "finished": True, "settings": settings, **config})
     )
 
 
@@ -104,24 +106,112 @@ def test_a_lone_test_folder_is_matched_to_the_model(command):
     assert [point.certified_accuracy for point in report.curve] == [1, 0]
 
 
-@pytest.mark.parametrize("model", ["run", "run/model.keras"])
-def test_a_run_is_not_scored_on_its_training_images(command, model):
-    for index, image in enumerate(IMAGES):
-        Path("photos", str(index % 3)).mkdir(parents=True, exist_ok=True)
-        Image.fromarray(np.uint8(image[..., 0] * 255)).save(f"photos/{index % 3}/{index}.png")
-    make_run("photos", linear())
-    command(f"--model={model}", "--dataset=photos", "--output_dir=out")
-    assert rk.Report.load("out").examples == len(rk.data.load("photos").test) < 60
+def test_class_names_give_the_order_of_a_model_without_any(command):
+    linear().save("m.keras")
+    np.savez("named.npz", x_test=IMAGES, y_test=2 - LABELS, class_names=["a", "b", "c"])
+    flags = ("--model=m.keras", "--dataset=named.npz", "--output_dir=out")
+    assert "3 outputs" in command(*flags, "--class_names=c,b")
+    command(*flags, "--class_names=c,b,a")
+    assert rk.Report.load("out").clean_accuracy == 0.9
+
+
+def put_photos(folder, images=IMAGES):
+    for index, image in enumerate(images):
+        Path(folder, str(index % 3)).mkdir(parents=True, exist_ok=True)
+        Image.fromarray(np.uint8(image[..., 0] * 255)).save(f"{folder}/{index % 3}/{index}.png")
+
+
+@pytest.mark.parametrize(("model", "moved"), [("run", False), ("run/model.keras", False), ("run", True)])
+def test_a_run_without_a_sketch_is_scored_on_the_images_it_held_back_by_name(command, model, moved):
+    put_photos("photos")
+    dataset = rk.data.load("photos", hold_back="name")
+    make_run("photos", linear(), data_fingerprint=TrainingSet(dataset, None, by_class=False).fingerprint())
+    folder = Path("photos").rename("moved") if moved else "photos"
+    command(f"--model={model}", f"--dataset={folder}", "--output_dir=out")
+    assert rk.Report.load("out").examples == len(dataset.test) < 60
+
+
+def test_a_model_knows_its_threat_and_training_images_wherever_they_lie(command, monkeypatch, tmp_path):
+    put_photos("photos")
+    dataset, classifier = rk.data.load("photos"), linear()
+    provenance.attach(classifier, provenance.Provenance(norm="l2", epsilon=0.07, sketch=dataset.sketch))
+    classifier.save("m.keras")
+    for path in list(Path("photos").rename("moved").glob("*/*")):
+        path.rename(path.with_stem(f"renamed {path.stem}"))
+    put_photos("new", examples(seed=2)[0])
+    monkeypatch.setenv("HOME", str(tmp_path))
+    assert "Split: held-back tenth" in command("--model=~/m.keras", "--dataset=~/moved", "--output_dir=~/out")
+    report = rk.Report.load("out")
+    assert (report.norm, report.epsilon, report.examples) == ("l2", 0.07, len(dataset.test))
+    said = command("--model=m.keras", "--dataset=new", "--norm=Linf")
+    assert "Linf epsilon 0.03137, 60 examples" in said and "Split: all images" in said
+
+
+def test_the_report_names_its_split_and_counts_copies(command):
+    linear().save("m.keras")
+    put_photos("photos/train", IMAGES[:6])
+    put_photos("photos/val")
+    said = command("--model=m.keras", "--dataset=photos", "--output_dir=out")
+    report = rk.Report.load("out")
+    assert (report.split, report.copies) == ("validation", 6) and said.index("Data:") < said.index(
+        "Evaluating"
+    )
+    for text in (" ".join(said.split()), Path("out/report.html").read_text(encoding="utf-8")):
+        assert "validation images, not test" in text and "6 of the 60 images are copies" in text
+
+
+def test_a_subset_of_sorted_data_holds_every_class(command):
+    linear().save("m.keras")
+    order = np.argsort(LABELS)
+    np.savez("sorted.npz", x_test=np.uint16(IMAGES[order] * 1000), y_test=LABELS[order])
+    command("--model=m.keras", "--dataset=sorted.npz", "--max_value=1000", "--examples=9", "--output_dir=out")
+    report = rk.Report.load("out")
+    assert len(report.classes) == 3 and report.adversarial.max() == pytest.approx(0.75, abs=0.01)
+
+
+def test_a_wrong_input_range_stops_and_names_the_flag_that_works(command):
+    linear(keras.layers.Rescaling(1, -10), keras.layers.ReLU()).save("m.keras")
+    flags = ("--model=m.keras", "--dataset=data.npz", "--output_dir=out")
+    assert "--preprocess=0,255" in command(*flags) and not Path("out").exists()
+    command(*flags, "--preprocess=0,255")
+    assert rk.Report.load("out").clean_accuracy == 0.9
+    assert "already" in command(*flags, "--preprocess=0,255")
+    assert "preprocess was" in command(*flags, "--preprocess=0,1")
+
+
+@pytest.mark.parametrize("kind", ["no channels", "flat", "sigmoid", "dictionary"])
+def test_ordinary_models_beside_another_tools_config(command, kind):
+    inputs = keras.Input({"no channels": SHAPE[:2], "flat": (30,)}.get(kind, SHAPE))
+    head = keras.layers.Dense(1, "sigmoid") if kind == "sigmoid" else keras.layers.Dense(2)
+    scores = head(keras.layers.Flatten()(inputs))
+    head.set_weights([KERNEL[:, :1] - KERNEL[:, 1:2] if kind == "sigmoid" else KERNEL[:, 1::-1], head.bias])
+    keras.Model(inputs, {"logits": scores} if kind == "dictionary" else scores).save("model.keras")
+    Path("config.json").write_text('{"format_version": 7, "lr": 0.001}')
+    np.savez("two.npz", x_test=IMAGES, y_test=(IMAGES.reshape(60, -1) @ KERNEL[:, 1::-1]).argmax(axis=1))
+    command("--model=model.keras", "--dataset=two.npz", "--output_dir=out")
+    report = rk.Report.load("out")
+    assert report.clean_accuracy == 1 > report.certified_accuracy > 0
+
+
+@pytest.mark.parametrize("damage", [lambda text: text[:-9], lambda text: text.replace("epsilon", "epsilom")])
+def test_a_runs_damaged_config_is_not_taken_for_another_tools(command, damage):
+    make_run("data.npz", linear())
+    Path("run/config.json").write_text(damage(Path("run/config.json").read_text()))
+    assert "damaged" in command("--model=run", "--dataset=data.npz")
+
+
+def test_an_epsilon_in_bytes_is_refused_once_the_norm_is_known(command):
+    linear().save("m.keras")
+    assert "Did you mean 8/255?" in command("--model=m.keras", "--dataset=data.npz", "--epsilon=8")
 
 
 def test_a_pretrained_model_brings_its_dataset_and_ball(command, monkeypatch, tmp_path):
-    (tmp_path / "fashion_mnist_sample").mkdir()
-    model = keras.Sequential([keras.Input((28, 28, 1)), keras.layers.Flatten(), keras.layers.Dense(10)])
-    model.save(tmp_path / "fashion_mnist_sample" / "model.keras")
+    make_run("data.npz", linear())
     monkeypatch.setattr(shipped, "FOLDER", tmp_path)
-    assert "Linf epsilon 0.3, 5 examples" in command(
-        "--model=pretrained:fashion_mnist_sample", "--examples=5"
-    )
+    assert "L2 epsilon 0.09, 5 examples" in command("--model=pretrained:run", "--examples=5")
+    provenance.attach(classifier := linear(), provenance.Provenance(norm="linf", epsilon=0.01))
+    classifier.save("run/model.keras")
+    assert "Linf epsilon 0.01, 5 examples" in command("--model=pretrained:run", "--examples=5")
     assert "Choose from" in command("--model=pretrained:other")
 
 
@@ -136,6 +226,7 @@ def test_a_pretrained_model_brings_its_dataset_and_ball(command, monkeypatch, tm
         (["--model=.", "--epsilon=much"], "8/255"),
         (["--model=.", "--attacks=pgd20,sqaure"], "'sqaure'"),
         (["--model=.", "--norm=l3"], "linf"),
+        (["--model=a", "--model=b"], "more than once"),
         (["--model=.", "--examples=0"], "examples"),
     ],
 )

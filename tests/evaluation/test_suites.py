@@ -3,6 +3,7 @@ import dataclasses
 import keras
 import numpy as np
 import pytest
+import tensorflow as tf
 
 import roboc_keras as rk
 from roboc_keras import attacks, bounds
@@ -69,7 +70,8 @@ def test_autoattack_in_l1_has_five_restarts_and_five_targets():
 
 
 def test_paper_prints_a_row_of_table_5(unbounded, monkeypatch):
-    monkeypatch.setattr(paper, "BUDGETS", {"l1": (0.2, 0), "l2": (0.09, 0), "linf": (0.3, 0)})
+    monkeypatch.setattr(paper, "default_epsilon", lambda norm, _: {"l1": 0.2, "l2": 0.09, "linf": 0.3}[norm])
+    monkeypatch.setattr(paper, "is_mnist_shaped", lambda _: True)
     monkeypatch.setattr(
         autoattack, "standard", lambda ball: [attacks.APGD(ball, 10), attacks.Square(ball, 5)]
     )
@@ -122,6 +124,19 @@ def test_repeated_calls_print_nothing_trace_nothing_and_see_new_weights(unbounde
     assert second.clean_accuracy < 0.2 < first.robust_accuracy
     assert len(victim._GRAPHS[unbounded]) == graphs
     assert tuple(capfd.readouterr()) == ("", "")
+
+
+def test_evaluation_runs_in_true_float32(unbounded):
+    seen, uses_tf32 = [], tf.config.experimental.tensor_float_32_execution_enabled
+
+    @dataclasses.dataclass(frozen=True)
+    class Watched(Shift):
+        def _search(self, victim, rows, random):
+            seen.append(uses_tf32())
+            return rows["images"]
+
+    rk.evaluate(unbounded, IMAGES, LABELS, BALL, attacks=Watched(BALL))
+    assert seen == [False] and uses_tf32()
 
 
 def test_the_seed_decides_the_result(unbounded):
@@ -179,7 +194,8 @@ def test_a_stopped_evaluation_repeats_nothing_and_ends_the_same(unbounded, tmp_p
 
     damaged = next(tmp_path.iterdir())
     damaged.write_bytes(damaged.read_bytes()[:200])
-    assert run()[1] == 1
+    with pytest.warns(UserWarning, match="attacked again"):
+        assert run()[1] == 1
     assert run(seed=1)[1] == run(seed=1, checkpoint_dir=None)[1]
     unbounded.set_weights([2 * KERNEL])
     try:
@@ -206,6 +222,8 @@ def test_attacks_hold_one_chunk_however_many_examples_there_are(unbounded):
     [
         ({"images": IMAGES * 255}, "Divide by 255"),
         ({"labels": LABELS + 1}, "3 classes"),
+        ({"ball": rk.Linf(8)}, "8/255"),
+        ({"ball": rk.L2(128)}, "128/255"),
         ({"ball": 0.3}, "must be a ball"),
         ({"ball": [BALL, rk.L2(1)]}, "one norm"),
         ({"ball": [BALL, rk.Linf(1)], "attacks": "paper"}, "one epsilon"),
