@@ -15,8 +15,8 @@ from roboc_keras.per_example import (
     by_largest,
     clip,
     filled,
-    finite,
     flat,
+    followed,
     in_range,
     least,
     scaled,
@@ -45,7 +45,10 @@ class Ball(abc.ABC):
 
     @abc.abstractmethod
     def direction(self, gradient: tf.Tensor, at: tf.Tensor | None = None) -> tf.Tensor:
-        """An uphill step of length 1 from the point `at`, whatever the gradient's scale. NaN counts as 0."""
+        """An uphill step of length 1 from the point `at`, whatever the gradient's scale.
+
+        NaN counts as 0, and an infinite entry as smaller than any other.
+        """
 
     @abc.abstractmethod
     def project(self, images: tf.Tensor, candidate: tf.Tensor) -> tf.Tensor:
@@ -136,7 +139,7 @@ class L1(Ball):
 
         The steepest step proper moves a single pixel, and would need thousands of steps.
         """
-        gradient = _unblocked(finite(gradient), at)
+        gradient = _unblocked(followed(gradient), at)
         pixels = tf.shape(flat(gradient))[1]
         return sparse_step(gradient, 1 + (pixels - 1) // 100)
 

@@ -13,7 +13,7 @@ HALVES = [[-0.5, 0.5]]
 
 @keras.saving.register_keras_serializable("roboc_keras")
 class TwoClasses(keras.layers.Layer):
-    """Two logits from one value per example: the logit of class 1 or, with `from_probability`, its sigmoid."""
+    """Two logits from one output: the logit of class 1 or, with `from_probability`, its sigmoid."""
 
     def __init__(self, from_probability: bool = False, **kwargs: Any) -> None:
         # A cast would drop the logit that Keras attaches to the output of a sigmoid.

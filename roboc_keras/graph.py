@@ -23,7 +23,7 @@ class Call:
     node: Any = None
     """Keras's record of the arguments. None stands for one tensor and nothing else."""
     training: bool | None = None
-    """The mode that the model's author fixed, as in `base(images, training=False)`, here or on an earlier call."""
+    """The mode that the model's author fixed here or on an earlier call, as in `base(x, training=False)`."""
 
     def __call__(self, *tensors: Any, training: bool) -> Any:
         """Call the layer as the model would."""

@@ -21,13 +21,18 @@ def checked(
     if len(labels) != len(images):
         raise ValueError(f"There are {len(images)} images but {len(labels)} labels. Give one label each.")
     if classifier is not None:
-        classes = class_count(classifier, images.shape[1:])
-        if labels.max() >= classes:
-            raise ValueError(
-                f"The classifier has {classes} classes, so `labels` must lie in 0..{classes - 1}, "
-                f"but the largest is {labels.max()}."
-            )
+        require_classes(classifier, images.shape[1:], labels)
     return images, labels
+
+
+def require_classes(classifier: keras.Model, image_shape: tuple[int, ...], labels: np.ndarray) -> None:
+    """Raise ValueError unless `classifier` takes such images and has a class for each of `labels`."""
+    classes = class_count(classifier, image_shape)
+    if labels.max() >= classes:
+        raise ValueError(
+            f"The classifier has {classes} classes, so `labels` must lie in 0..{classes - 1}, "
+            f"but the largest is {labels.max()}."
+        )
 
 
 def class_count(classifier: keras.Model, image_shape: tuple[int, ...]) -> int:

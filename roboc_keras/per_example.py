@@ -19,9 +19,18 @@ def finite(values: tf.Tensor) -> tf.Tensor:
     return tf.where(tf.math.is_nan(values), tf.zeros_like(values), tf.clip_by_value(values, -1e30, 1e30))
 
 
+def followed(gradient: tf.Tensor) -> tf.Tensor:
+    """`gradient` with NaN as 0 and infinities as tiny numbers, so that its finite entries lead a step.
+
+    An infinite entry keeps its sign. At full size it would take the whole of an L1 or L2 step.
+    """
+    signs = tf.cast(gradient > 0, tf.float32) - tf.cast(gradient < 0, tf.float32)
+    return tf.where(tf.math.is_finite(gradient), tf.clip_by_value(gradient, -1e30, 1e30), 1e-30 * signs)
+
+
 def by_largest(values: tf.Tensor) -> tf.Tensor:
-    """Each example made finite and divided by its largest magnitude."""
-    values = finite(values)
+    """Each example made finite, as by `followed`, and divided by its largest magnitude."""
+    values = followed(values)
     return scaled(values, 1 / tf.maximum(tf.reduce_max(tf.abs(flat(values)), axis=1), 1e-37))
 
 

@@ -9,7 +9,7 @@ import numpy as np
 
 @contextlib.contextmanager
 def restored(variables: Iterable[keras.Variable]) -> Iterator[list[keras.Variable]]:
-    """Undo what the block assigns to `variables`. Afterwards, the yielded list holds those that it changed."""
+    """Undo what the block assigns to `variables`. Afterwards, the yielded list holds the changed ones."""
     saved = [(variable, keras.ops.convert_to_numpy(variable)) for variable in variables]
     changed: list[keras.Variable] = []
     try:

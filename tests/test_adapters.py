@@ -188,11 +188,12 @@ def test_a_file_opens_under_the_home_folder_and_when_compressed(saved, monkeypat
         (b'"units": 7', b'"units": 2000000', "more weights than it holds"),
         (b"10, 11, 1]", b"100000, 110000, 1]", "over the limit"),
         (b'"layers"', b'"layer"', "damaged"),
-        (b'"keras_version"', b" " * 2**27 + b'"keras_version"', "unpacks to"),
+        (b'"keras_version"', None, "unpacks to"),
     ],
     ids=range(6),
 )
 def test_a_file_that_claims_too_much_is_refused_before_it_is_allocated(saved, old, new, message):
+    new = new or b" " * (80 << 20) + old
     path = rewritten(saved, lambda name, content: content.replace(old, new) if "json" in name else content)
     with pytest.raises(ValueError, match=message):
         adapters.load_keras(path)

@@ -23,6 +23,7 @@ from roboc_keras.attacks import (
     DensePGD,
     Square,
     base,
+    losses,
     victim,
 )
 from roboc_keras.balls import L1, L2, Linf
@@ -80,6 +81,23 @@ def test_result_is_in_the_ball_whatever_the_gradients(attack, model):
         assert_valid(attack.ball, images, attack(model, images, labels, batch_size=8))
     model.nan_above.assign(0.5)
     assert_valid(attack.ball, images, attack(model, images, labels, batch_size=8))
+
+
+@each([attack for attack in ATTACKS if not isinstance(attack, Square)])
+def test_the_finite_entries_of_a_gradient_are_followed_and_the_others_counted(attack, model):
+    images, labels = sample(model, SHAPE, 11, 0.3, 0.7)
+    broken = np.arange(24).reshape(SHAPE) % 5 == 0
+    results, counts = [], []
+    for factor in (0, np.nan, np.inf):
+        model.gradient_factor.assign(np.float32(np.where(broken, factor, 1)))
+        before = victim.Victim(model).nonfinite_gradients
+        results.append(attack(model, images, labels, batch_size=8))
+        counts.append(victim.Victim(model).nonfinite_gradients - before)
+    assert counts[0] == 0 < min(counts[1:])
+    np.testing.assert_allclose(results[1], results[0], atol=1e-6)
+    # An infinite entry still has a sign, which a Linf step follows at no cost to the others.
+    reached = [np.minimum(losses.margin(model(result), labels), 0).mean() for result in results]
+    assert reached[2] >= reached[0] - 1e-4
 
 
 @each(ATTACKS)
@@ -188,6 +206,14 @@ def test_softmax_is_looked_beneath_or_refused(binary):
     by_hand = keras.layers.Lambda(lambda z: tf.exp(z) / tf.reduce_sum(tf.exp(z), 1, keepdims=True))
     with pytest.raises(ValueError, match="probabilities"):
         FGSM(LINF)(keras.Sequential([keras.Input(SHAPE), binary, by_hand]), images, labels)
+
+
+@pytest.mark.parametrize("outputs", [1, 2])
+def test_saturated_sigmoids_are_looked_beneath(binary, outputs):
+    images, labels = sample(binary, SHAPE, 8)
+    model = keras.Sequential([keras.Input(SHAPE), binary, keras.layers.Dense(outputs, "sigmoid")])
+    model.layers[-1].kernel.assign(1e4 * np.array([[1, -1], [-1, 1]])[:, -outputs:])
+    np.testing.assert_array_equal(FGSM(LINF)(model, images, labels), FGSM(LINF)(binary, images, labels))
 
 
 def test_square_breaks_a_model_that_has_no_gradient(binary):

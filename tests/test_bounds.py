@@ -157,6 +157,17 @@ def test_a_layer_without_a_bound_is_named_and_refused(name):
         bounds.certify(built(name), images(), LABELS, Linf(0.1))
 
 
+@pytest.mark.parametrize("activation", [None, "sigmoid"])
+def test_one_output_is_two_classes(activation):
+    model = chain(head=layers.Dense(1, activation), shape=(1, 1, 1))
+    model.set_weights([np.ones((1, 1)), np.array([-0.5])])
+    x, labels = np.float32([0.1, 0.45, 0.55, 0.9, 0.9]).reshape(-1, 1, 1, 1), [0, 0, 1, 1, 0]
+    expected = [True, False, False, True, False]
+    assert bounds.certified(model, x, labels, 0.1).numpy().tolist() == expected
+    assert bounds.certify(model, x, labels, Linf(0.1)).tolist() == expected
+    np.testing.assert_allclose(bounds.margin_bounds(model, *box(x[:1], 0.1), [0]), [[0, -0.3]], atol=1e-6)
+
+
 def test_a_final_softmax_is_skipped():
     model = built("prelu")
     wrapped = keras.Sequential([keras.Input(SHAPE), model, layers.Softmax()])

@@ -74,7 +74,7 @@ def _inspected(path: Path) -> int:
         unpacked = sum(member.file_size for member in archive.infolist())
         if unpacked > min(MAX_BYTES, 100 * path.stat().st_size + _SLACK_BYTES):
             raise _TooLarge(
-                f"it unpacks to {unpacked:,} bytes. The limit is 100 times its size, and {MAX_BYTES >> 30} GiB."
+                f"it unpacks to {unpacked:,} bytes, over 100 times its size or over {MAX_BYTES >> 30} GiB."
             )
         if archive.getinfo("config.json").file_size > _MAX_CONFIG_BYTES:
             raise _TooLarge(f"its config.json is over the limit of {_MAX_CONFIG_BYTES >> 20} MiB.")

@@ -5,9 +5,10 @@ import math
 from typing import Any
 
 import keras
+import numpy as np
 import tensorflow as tf
 
-from roboc_keras import heads, provenance
+from roboc_keras import heads, inputs, provenance
 from roboc_keras.adapters import layouts
 from roboc_keras.adapters.layouts import Shape
 from roboc_keras.adapters.outputs import gives_probabilities, sample_outputs, scores_in
@@ -40,6 +41,14 @@ def adapt(
     return fitted(model, image_shape, preprocess)
 
 
+def adapted(model: keras.Model, images: Any, labels: Any) -> tuple[keras.Model, np.ndarray, np.ndarray]:
+    """The classifier for these images, with the arrays as `inputs.checked` returns them."""
+    images, labels = inputs.checked(images, labels)
+    classifier = adapt(model, images.shape[1:])
+    inputs.require_classes(classifier, images.shape[1:], labels)
+    return classifier, images, labels
+
+
 @tf.autograph.experimental.do_not_convert
 def fitted(model: keras.Model, shape: Shape | None, preprocess: Preprocess | None = None) -> keras.Model:
     """As `adapt`, for inputs of any rank. It may be called while a graph is traced."""
@@ -65,11 +74,11 @@ def _wrapped(model: keras.Model, shape: Shape, preprocess: Preprocess | None) ->
     taken = rearranging.compute_output_shape((None, *shape))[1:] if rearranging else shape
     has_graph = heads.parts.has_graph(model)
     if has_graph:
-        inputs, outputs = _ends(model)
+        source, outputs = _ends(model)
     else:
-        inputs, outputs = None, sample_outputs(model, generated_images(taken)[:1])
+        source, outputs = None, sample_outputs(model, generated_images(taken)[:1])
     scores = scores_in(outputs)
-    is_bare = scores is outputs and not keras.tree.is_nested(inputs)
+    is_bare = scores is outputs and not keras.tree.is_nested(source)
     is_lone = None not in scores.shape[1:] and math.prod(scores.shape[1:]) == 1
     is_map = len(scores.shape) > 2 and [size == 1 for size in scores.shape[1:]].count(False) == 1
     if is_bare and not (rearranging or is_lone or is_map or preprocess is not None):
@@ -94,8 +103,8 @@ def _ends(model: keras.Model) -> tuple[Any, Any]:
     """The symbolic input and output of a model with a graph, in a dictionary where it has one."""
     whole = model._functional if isinstance(model, keras.Sequential) else model
     ends = whole.input, whole.output
-    inputs, outputs = (end[0] if isinstance(end, list | tuple) and len(end) == 1 else end for end in ends)
-    return inputs, outputs
+    source, outputs = (end[0] if isinstance(end, list | tuple) and len(end) == 1 else end for end in ends)
+    return source, outputs
 
 
 def _two_classes(model: keras.Model, input_shape: Shape, output: Tensor) -> Tensor:

@@ -9,6 +9,7 @@ import tensorflow as tf
 from roboc_keras import heads
 from roboc_keras.adapters.layouts import Shape
 from roboc_keras.forward.agreement import generated_images
+from roboc_keras.forward.operations import Function
 from roboc_keras.layers import Tensor
 from roboc_keras.state import restored
 
@@ -33,20 +34,25 @@ def scores_in(outputs: Any) -> Tensor:
     )
 
 
-def sample_outputs(model: keras.Layer, images: np.ndarray) -> Any:
+def sample_outputs(model: keras.Layer, images: np.ndarray, run: Function | None = None) -> Any:
+    """What `model`, or a compiled `run` of it, gives for `images`. The model is left as it was."""
     with tf.init_scope(), restored(model.non_trainable_variables):
-        return model(tf.constant(images, tf.float32), training=False)
+        batch = tf.constant(images, tf.float32)
+        return run(batch) if run else model(batch, training=False)
 
 
-def gives_probabilities(model: keras.Layer, input_shape: Shape) -> bool:
-    """Whether the scores of `model` come out of a sigmoid or a softmax, and are not logits."""
+def gives_probabilities(model: keras.Layer, input_shape: Shape, scores_of: Function | None = None) -> bool:
+    """Whether the scores of `model` are probabilities, and not logits.
+
+    `scores_of` is a way to run `model` that looks beneath a final softmax.
+    """
     if heads.parts.has_graph(model) and heads.parts.cut(model):
-        squash = heads.parts.final_squash(model)
-        return squash is not None and squash != "log_softmax"
+        return heads.parts.final_squash(model) in (("sigmoid",) if scores_of else ("sigmoid", "softmax"))
     # Logits leave [0, 1] for some of these inputs, which reach far beyond any image.
     noise = generated_images(input_shape)
     for image, factor in zip([*noise, *noise], (1, 1, -1, -1, 300, -300, -300, 300), strict=True):
-        scores = np.asarray(tf.cast(scores_in(sample_outputs(model, factor * image[None])), tf.float32))
+        outputs = sample_outputs(model, factor * image[None], scores_of)
+        scores = np.asarray(tf.cast(scores_in(outputs), tf.float32))
         if (scores < 0).any() or (scores > 1).any():
             return False
     return True

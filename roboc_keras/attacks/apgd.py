@@ -13,7 +13,7 @@ from roboc_keras.attacks.search import search, select
 from roboc_keras.attacks.survivors import on_survivors
 from roboc_keras.attacks.victim import LogitsOf, Rows, Victim
 from roboc_keras.balls import L1, Ball, sparse_step
-from roboc_keras.per_example import finite, scaled, total
+from roboc_keras.per_example import followed, scaled, total
 
 
 @dataclasses.dataclass(frozen=True)
@@ -189,7 +189,7 @@ def _step_l1(
     gradient = select(sparser, new["best_gradient"], gradient)
 
     count = tf.maximum(tf.cast(tf.math.ceil(changed / 1.5), tf.int32), 1)
-    moved = here + scaled(sparse_step(finite(gradient), count), step_size)
+    moved = here + scaled(sparse_step(followed(gradient), count), step_size)
     return new | {
         "candidate": ball.project(rows["images"], moved),
         "step_size": step_size,
@@ -215,7 +215,7 @@ def _probe(logits_of: LogitsOf, rows: Rows, loss: str, samples: tf.Tensor | None
 
     def add(values: tf.Tensor, gradients: tf.Tensor, always: tf.Tensor) -> tuple[tf.Tensor, ...]:
         value, gradient, fooled = losses.probe(logits_of, candidate, rows, loss)
-        return values + value, gradients + finite(gradient), always & fooled
+        return values + value, gradients + followed(gradient), always & fooled
 
     nothing = (tf.zeros_like(rows["best_loss"]), tf.zeros_like(candidate), tf.ones_like(rows["done"]))
     return tf.while_loop(lambda *_: True, add, nothing, maximum_iterations=samples, parallel_iterations=1)

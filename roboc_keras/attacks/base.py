@@ -9,7 +9,9 @@ from typing import Any, ClassVar
 import keras
 import numpy as np
 
-from roboc_keras.attacks.victim import BATCH_SIZE, Rows, Victim, require_count
+from roboc_keras import forward
+from roboc_keras.adapters import adapted
+from roboc_keras.attacks.victim import Rows, Victim, require_count
 from roboc_keras.balls import Ball
 from roboc_keras.inputs import checked
 
@@ -45,21 +47,25 @@ class Attack(abc.ABC):
         labels: Any,
         *,
         seed: int = 0,
-        batch_size: int = BATCH_SIZE,
+        batch_size: int | None = None,
         start: Any = None,
     ) -> np.ndarray:
         """Attack `images`, `(N, height, width, channels)` in [0, 1], whose true classes are `labels`.
 
         Returns float32 images of the same shape, each inside its ball and [0, 1]. PGD, APGD and Square can
-        carry on from `start`, such as an earlier result, which is first projected into the ball.
+        carry on from `start`, such as an earlier result, which is first projected into the ball. By default
+        the batch is as large as `forward.batch_size` allows.
         """
-        images, labels = checked(images, labels, classifier)
+        classifier, images, labels = adapted(classifier, images, labels)
         if start is not None:
             start = self._checked_start(start, images, labels)
         if not isinstance(seed, int | np.integer) or seed < 0:
             raise ValueError(f"`seed` must be a whole number, 0 or more, but is {seed!r}.")
         random = np.random.default_rng(seed)
+        if batch_size is None:
+            batch_size = forward.batch_size(classifier, images.shape[1:])
         victim = Victim(classifier, batch_size)
+        victim.check(images)
         victim.refuse_probabilities(images)
 
         adversarial = np.empty(images.shape, np.float32)

@@ -11,7 +11,7 @@ from roboc_keras.attacks.base import Attack
 from roboc_keras.attacks.search import search, select
 from roboc_keras.attacks.victim import LogitsOf, Rows, Victim
 from roboc_keras.balls import Ball
-from roboc_keras.per_example import finite, scaled, total
+from roboc_keras.per_example import finite, followed, scaled, total
 
 
 @dataclasses.dataclass(frozen=True)
@@ -84,7 +84,7 @@ def _step(
     checkpoint = tf.equal(index % period, 0)
     stalled = checkpoint & (lowest > 0.9999 * rows["checked"])
 
-    gradient = (2 * perturbation - scaled(finite(uphill), weight)) * (1 - tf.square(squashed)) / 2
+    gradient = (2 * perturbation - scaled(followed(uphill), weight)) * (1 - tf.square(squashed)) / 2
     mean = 0.9 * rows["mean"] + 0.1 * gradient
     variance = 0.999 * rows["variance"] + 0.001 * tf.square(gradient)
     count = tf.cast(index + 1, tf.float32)

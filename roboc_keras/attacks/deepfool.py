@@ -12,7 +12,7 @@ from roboc_keras.attacks.search import search, select
 from roboc_keras.attacks.survivors import wrong_classes
 from roboc_keras.attacks.victim import LogitsOf, Rows, Victim
 from roboc_keras.balls import Ball
-from roboc_keras.per_example import clip, finite, scaled, total
+from roboc_keras.per_example import clip, finite, followed, scaled, total
 
 
 @dataclasses.dataclass(frozen=True)
@@ -55,7 +55,7 @@ def _step(logits_of: LogitsOf, rows: Rows, index: tf.Tensor, ball: Ball, oversho
 
     nearest, move = tf.fill(tf.shape(rows["labels"]), np.inf), tf.zeros_like(here)
     for margin in margins:
-        normal = finite(losses.gradient(tape, margin, here))
+        normal = followed(losses.gradient(tape, margin, here))
         direction = ball.direction(normal)
         distance = tf.abs(margin) / total(normal * direction)  # The divisor is the normal's dual norm.
         nearer = distance < nearest

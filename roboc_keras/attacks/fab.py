@@ -11,7 +11,7 @@ from roboc_keras.attacks.search import search, select
 from roboc_keras.attacks.survivors import on_survivors
 from roboc_keras.attacks.victim import LogitsOf, Rows, Victim
 from roboc_keras.balls import L1, L2, Ball
-from roboc_keras.per_example import clip, filled, finite, flat, scaled, total
+from roboc_keras.per_example import clip, filled, finite, flat, followed, scaled, total
 
 
 @dataclasses.dataclass(frozen=True)
@@ -45,7 +45,7 @@ class FAB(Attack):
 def _step(logits_of: LogitsOf, rows: Rows, index: tf.Tensor, ball: Ball) -> Rows:
     images, here = rows["images"], rows["candidate"]
     margin, normal, _ = losses.probe(logits_of, here, rows, "margin")
-    normal = finite(normal)
+    normal = followed(normal)
     onward, afresh = shortest_moves(
         ball, normal, [(here, margin), (images, margin + total(normal * (images - here)))]
     )

@@ -4,6 +4,7 @@ from collections.abc import Callable
 
 import tensorflow as tf
 
+from roboc_keras.attacks import gradients
 from roboc_keras.attacks.victim import LogitsOf, Rows
 
 
@@ -72,9 +73,10 @@ def probe(logits_of: LogitsOf, candidate: tf.Tensor, rows: Rows, loss: str) -> t
 
 
 def gradient(tape: tf.GradientTape, value: tf.Tensor, candidate: tf.Tensor) -> tf.Tensor:
-    """Zero, not None, where the classifier blocks gradients."""
+    """Zero, not None, where the classifier blocks gradients. Entries that are not finite stay as they are."""
     result = tf.convert_to_tensor(tape.gradient(value, candidate, unconnected_gradients="zero"))
     result.set_shape(candidate.shape)
+    gradients.note(result)
     return result
 
 

@@ -10,30 +10,84 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from roboc_keras import forward
+from roboc_keras import forward, graph
+from roboc_keras.attacks import gradients
 from roboc_keras.balls import Ball
-
-BATCH_SIZE = 128
+from roboc_keras.forward import agreement
+from roboc_keras.forward.memory import BATCH_SIZE
+from roboc_keras.per_example import followed
 
 Rows = dict[str, Any]
 """Named arrays or tensors, each with one row per example."""
 LogitsOf = Callable[[tf.Tensor], tf.Tensor]
 
+
+class _Graphs(dict[Hashable, Any]):
+    """The traced functions of one classifier, and what is known of them from one attack to the next."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.structure: Hashable = None
+        self.matches_keras: bool | None = None
+        """None until checked. False for a random classifier that no seed controls."""
+        with tf.init_scope():
+            self.nonfinite = tf.Variable(0, trainable=False, dtype=tf.int64)
+
+    def renew(self, classifier: keras.Model) -> None:
+        self.clear()
+        self.structure, self.matches_keras = _structure(classifier), None
+
+
 # Concrete functions hold a model's variables but not the model, so an entry goes when its model does.
-_GRAPHS: weakref.WeakKeyDictionary[keras.Model, dict[Hashable, Any]] = weakref.WeakKeyDictionary()
+_GRAPHS: weakref.WeakKeyDictionary[keras.Model, _Graphs] = weakref.WeakKeyDictionary()
 _TRACING = threading.RLock()
 
 
 class Victim:
-    """Runs `classifier` in inference mode, with its live weights and beneath any final softmax."""
+    """Runs `classifier` in inference mode and true float32, with live weights, beneath a final softmax."""
 
     def __init__(self, classifier: keras.Model, batch_size: int = BATCH_SIZE) -> None:
         require_count("batch_size", batch_size)
         self.classifier = classifier
         self.batch_size = batch_size
-        self._graphs = _GRAPHS.setdefault(classifier, {})
-        # A Sequential can gain or lose layers after it has been attacked.
-        self._parts = tuple(map(id, [*getattr(classifier, "layers", ()), *classifier.weights]))
+        with _TRACING:
+            if classifier not in _GRAPHS:
+                _GRAPHS[classifier] = _Graphs()
+            self._graphs = _GRAPHS[classifier]
+            self._drop_outdated_graphs()
+
+    @property
+    def nonfinite_gradients(self) -> int:
+        """How many gradient passes have given NaN or infinite entries, in all attacks on this classifier."""
+        return int(self._graphs.nonfinite.numpy())
+
+    def check(self, images: np.ndarray) -> None:
+        """Hold the compiled classifier to Keras's answer on a few of `images`, or else call the model itself.
+
+        Raises ValueError as `forward.agrees` does. After the first time, this costs two small passes.
+        """
+        graphs, probe = self._graphs, agreement.probe_of(self.classifier, images)
+        with _TRACING:
+            if graphs.matches_keras is False or (graphs.matches_keras and self._reproduces(probe)):
+                return
+            if graphs.matches_keras:  # A setting of some layer has changed since the graphs were traced.
+                graphs.renew(self.classifier)
+            forward.agrees(self.classifier, images)
+            self._drop_outdated_graphs()
+            matches = self._reproduces(probe)
+            if not matches:
+                graph.keep_whole(self.classifier)
+                graphs.renew(self.classifier)
+                matches = self._reproduces(probe)
+            graphs.matches_keras = matches
+
+    def _reproduces(self, probe: tf.Tensor) -> bool:
+        compiled = self._graph(_classify, {"images": probe}, {}, {})
+        return agreement.reproduces(lambda x: compiled({"images": x}, {})["logits"], self.classifier, probe)
+
+    def _drop_outdated_graphs(self) -> None:
+        if self._graphs.structure != _structure(self.classifier):
+            self._graphs.renew(self.classifier)
 
     def logits(self, images: np.ndarray) -> np.ndarray:
         """Float32 `(N, classes)`."""
@@ -56,19 +110,30 @@ class Victim:
         trace. Any other setting (text, a bool, a function) selects a graph of its own.
         """
         fed = {name: _tensor(value) for name, value in settings.items() if _is_fed(value)}
-        graph = self._graph(function, rows, settings, fed)
-        return self.in_batches(lambda batch: graph(batch, fed), rows)
+        compiled = self._graph(function, rows, settings, fed)
+        return self.in_batches(lambda batch: compiled(batch, fed), rows)
 
     def differentiable(self, images: np.ndarray) -> LogitsOf:
         """The logits as a function for other libraries: always the same one, so that they trace it once."""
-        graph = self._graph(_classify, {"images": images}, {}, {})
+        compiled = self._graph(_classify, {"images": images}, {}, {})
+        counter = self._graphs.nonfinite
+
+        @tf.custom_gradient
+        def watched(batch: tf.Tensor) -> tuple[tf.Tensor, LogitsOf]:
+            def finite_part(gradient: tf.Tensor) -> tf.Tensor:
+                with gradients.counted_in(counter):
+                    gradients.note(gradient)
+                return followed(gradient)
+
+            return tf.identity(batch), finite_part
 
         def logits_of(batch: tf.Tensor) -> tf.Tensor:
             # The zero keeps the gradient from being None where the classifier blocks it.
-            return graph({"images": batch}, {})["logits"] + 0 * batch[:, :1, 0, 0]
+            return compiled({"images": watched(batch)}, {})["logits"] + 0 * batch[:, :1, 0, 0]
 
-        return self._graphs.setdefault(graph, logits_of)
+        return self._graphs.setdefault(compiled, logits_of)
 
+    @forward.true_float32()
     def in_batches(self, function: Callable[[Rows], Rows], rows: Rows) -> Rows:
         """Apply a function of tensors to arrays, a batch at a time."""
         count = len(next(iter(rows.values())))
@@ -86,7 +151,7 @@ class Victim:
             name: tf.TensorSpec([None] * len(value.shape), value.dtype) for name, value in fed.items()
         }
         fixed = [(name, type(value) if name in fed else value) for name, value in settings.items()]
-        key = (function, self._parts, *map(frozenset, (row_specs.items(), fed_specs.items(), fixed)))
+        key = (function, *map(frozenset, (row_specs.items(), fed_specs.items(), fixed)))
 
         def traced(rows: Rows, fed: Rows) -> Rows:
             balls = {
@@ -94,7 +159,8 @@ class Victim:
                 for name, value in settings.items()
                 if isinstance(value, Ball)
             }
-            return function(forward.logits(self.classifier), rows, **{**settings, **fed, **balls})
+            with gradients.counted_in(self._graphs.nonfinite):
+                return function(forward.logits(self.classifier), rows, **{**settings, **fed, **balls})
 
         if key not in self._graphs:
             with _TRACING:
@@ -107,6 +173,17 @@ class Victim:
 def require_count(name: str, value: Any, least: int = 1) -> None:
     if isinstance(value, bool) or not isinstance(value, int | np.integer) or not least <= value < 2**31 - 1:
         raise ValueError(f"`{name}` must be a whole number from {least} to 2**31 - 2, but is {value!r}.")
+
+
+def _structure(classifier: keras.Model) -> Hashable:
+    """What a graph of `classifier` holds fixed: its layers, its variables and `Normalization`'s constants."""
+    layers = classifier._flatten_layers()
+    scalers = [layer for layer in layers if isinstance(layer, keras.layers.Normalization) and layer.built]
+    return (
+        tuple(map(id, [*layers, *classifier.weights])),
+        tuple(np.asarray(value).tobytes() for layer in scalers for value in (layer.mean, layer.variance)),
+        tuple(graph.is_misread(layer) for layer in layers if isinstance(layer, keras.Model)),
+    )
 
 
 def _classify(logits_of: LogitsOf, rows: Rows) -> Rows:

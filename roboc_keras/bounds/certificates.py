@@ -6,14 +6,17 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from roboc_keras import graph, inputs
+from roboc_keras import forward
+from roboc_keras.adapters.keras_models import adapted, fitted
 from roboc_keras.balls import Ball
 from roboc_keras.bounds import rounding
-from roboc_keras.bounds.coverage import bounded_steps
+from roboc_keras.bounds.coverage import bounded_steps, obstacle
 from roboc_keras.bounds.intervals import Ends
 from roboc_keras.bounds.margins import margins_over, split
+from roboc_keras.forward.agreement import generated_images
 from roboc_keras.forward.batches import never_empty
 from roboc_keras.forward.operations import Step
+from roboc_keras.forward.precision import products_are_exact
 from roboc_keras.per_example import in_range
 
 _LEAST_MARGIN = 1e-5
@@ -27,31 +30,57 @@ def certified(
     """Whether every image in [0, 1] within Linf distance `epsilon` provably gets the label: `(batch,)`.
 
     For use inside a graph. `epsilon` is a scalar or `(batch,)`. An image outside [0, 1], a label that is
-    no class, or a negative or NaN `epsilon` gives False. Raises ValueError if there is an `obstacle`.
+    no class, or a negative or NaN `epsilon` gives False. So does a machine that runs the graph in less than
+    true float32. Raises ValueError if there is an `obstacle`.
     """
-    images = graph.as_input(classifier, tf.cast(images, tf.float32))
+    images = tf.cast(images, tf.float32)
+    classifier = fitted(classifier, tuple(images.shape[1:]))
+    steps = bounded_steps(classifier)
+    images = tf.ensure_shape(images, [None, *classifier.inputs[0].shape[1:]])
+    # While a graph is traced, its images are not yet there to check on.
+    real = tf.executing_eagerly() and len(images)
+    _require_agreement(classifier, images if real else generated_images(tuple(images.shape[1:])))
     epsilon = tf.broadcast_to(tf.cast(epsilon, tf.float32), tf.shape(images)[:1])
-    prove = partial(_certified, bounded_steps(classifier))
-    return never_empty(prove, images, tf.cast(labels, tf.int64), epsilon)
+    with forward.true_float32():
+        proved = never_empty(partial(_certified, steps), images, tf.cast(labels, tf.int64), epsilon)
+        return proved & products_are_exact(tf.cast(tf.reduce_any(proved), tf.float32))
 
 
+@forward.true_float32()
 def certify(
-    classifier: keras.Model, images: np.ndarray, labels: np.ndarray, ball: Ball, *, batch_size: int = 128
+    classifier: keras.Model,
+    images: np.ndarray,
+    labels: np.ndarray,
+    ball: Ball,
+    *,
+    batch_size: int | None = None,
 ) -> np.ndarray:
     """Whether each example is provably classified correctly throughout `ball`: `(examples,)` bool.
 
-    An L2 or L1 ball is certified through the Linf ball of the same ε, which contains it.
+    An L2 or L1 ball is certified through the Linf ball of the same ε, which contains it. By default the batch
+    is as large as `forward.batch_size` allows. Raises ValueError if there is an `obstacle`.
     """
-    if batch_size < 1:
+    if batch_size is not None and batch_size < 1:
         raise ValueError(f"`batch_size` must be at least 1, not {batch_size}.")
+    classifier, images, labels = adapted(classifier, images, labels)
     steps = bounded_steps(classifier)
-    images, labels = inputs.checked(images, labels, classifier)
+    _require_agreement(classifier, images)
+    if not products_are_exact():
+        raise ValueError(
+            "This process multiplies in less than float32, so nothing can be proved. Unset the variable that "
+            "asks for that, such as ONEDNN_DEFAULT_FPMATH_MODE or TF_SET_ONEDNN_FPMATH_MODE."
+        )
+    batch_size = batch_size or forward.batch_size(classifier, images.shape[1:])
     proved = np.zeros(len(images), bool)
     for start in range(0, len(images), batch_size):
         batch = slice(start, start + batch_size)
-        pixels = graph.as_input(classifier, tf.constant(images[batch], tf.float32))
-        proved[batch] = _certified(steps, pixels, labels[batch], ball.epsilon)
+        proved[batch] = _certified(steps, tf.constant(images[batch], tf.float32), labels[batch], ball.epsilon)
     return proved
+
+
+def _require_agreement(classifier: keras.Model, images: np.ndarray | tf.Tensor) -> None:
+    if not forward.agrees(classifier, images, folded=False):
+        raise ValueError(obstacle(classifier))
 
 
 def _certified(
@@ -63,13 +92,13 @@ def _certified(
     # A little more than `Ball.contains` allows for an attack's rounding.
     reach = epsilon * (1 + 1.1e-5) + 1.5e-6
     body, tail = split(steps)
-    boxes, trusted = rounding.enclosures(
+    features, trusted = rounding.enclosure(
         body, Ends(tf.maximum(images - reach, 0), tf.minimum(images + reach, 1))
     )
 
     classes = steps[-1].call.node.outputs[0].shape[-1] if steps else images.shape[-1]
     given = tf.cast(labels, tf.int64)
     labels = tf.clip_by_value(given, 0, classes - 1)
-    margins = margins_over(boxes[-1], tail, labels) + rounding.margin_error(boxes[-1], tail, labels)
+    margins = margins_over(features, tail, labels) + rounding.margin_error(features, tail, labels)
     beaten = (margins < -_LEAST_MARGIN) | tf.one_hot(labels, classes, True, False)
     return tf.reduce_all(beaten, axis=1) & trusted & valid & (labels == given)

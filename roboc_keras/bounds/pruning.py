@@ -14,6 +14,7 @@ from keras import layers
 from roboc_keras import graph
 from roboc_keras.bounds.coverage import bounded_steps, obstacle
 from roboc_keras.bounds.intervals import Box, Ends, image_of
+from roboc_keras.forward import true_float32
 from roboc_keras.layers import CenterDense, NamedDense
 
 _WEIGHTLESS = (layers.Dropout, layers.Flatten, layers.MaxPooling2D)
@@ -29,7 +30,8 @@ def without_dead_units(classifier: keras.Model, image_shape: tuple[int, ...]) ->
     calls = graph.calls(classifier)
     chain = [call.layer for call in calls]
     is_chain = all(call.inputs == (number,) for number, call in enumerate(calls))
-    if not (is_chain and all(map(_is_plain, chain))) or obstacle(classifier):
+    takes_images = is_chain and all(map(_is_plain, chain)) and len(classifier.inputs[0].shape) == 4
+    if not takes_images or obstacle(classifier):
         return classifier
 
     kept, copies, weights = np.ones(image_shape[-1], bool), [], []
@@ -52,6 +54,7 @@ def without_dead_units(classifier: keras.Model, image_shape: tuple[int, ...]) ->
     ):
         return classifier
     pruned = keras.Sequential([keras.Input(image_shape, dtype="float32"), *copies])
+    pruned.dtype_policy = "float32"  # Whatever Keras's global policy is.
     pruned.set_weights(weights)
     return pruned
 
@@ -70,7 +73,8 @@ def _boxes_after(classifier: keras.Model, calls: list[graph.Call], image_shape: 
     boxes: list[Box] = [Ends(tf.zeros((1, *image_shape)), tf.ones((1, *image_shape)))]
     by_input = {}
     for step in bounded_steps(classifier):
-        boxes.append(image_of(step.operation, boxes[-1]))
+        with true_float32():
+            boxes.append(image_of(step.operation, boxes[-1]))
         by_input[step.call.inputs] = boxes[-1]
     after = boxes[:1]
     for call in calls:  # A call without steps, such as dropout, passes its box on.
@@ -87,4 +91,4 @@ def _narrowed(layer: Any, width: int) -> keras.Layer:
     if not isinstance(layer, layers.Conv2D):
         return layers.Dense(width, **shared)
     geometry = {name: getattr(layer, name) for name in ("kernel_size", "strides", "padding", "dilation_rate")}
-    return layers.Conv2D(width, **geometry, **shared)
+    return layers.Conv2D(width, data_format="channels_last", **geometry, **shared)

@@ -12,13 +12,20 @@ import tensorflow as tf
 
 from roboc_keras.bounds.intervals import Box, Centered, image_of
 from roboc_keras.bounds.margins import Tail
-from roboc_keras.forward.operations import Activation, Affine, Linear, Operation, PReLU, Routing, Step
+from roboc_keras.forward.operations import (
+    Activation,
+    Affine,
+    Linear,
+    Operation,
+    PReLU,
+    Routing,
+    Step,
+    finished_after,
+)
 
 _UNIT = 2.0**-24
 _SPARE_TERMS = 32
 """For the bias, a reciprocal square root, a folded scale, and changes between the two forms of a box."""
-_TENSOR_FLOAT_TERMS = 2**15
-"""A GPU may cut both factors of a product to 10 bits, which errs as much as this many terms."""
 _FUNCTION_ERROR = 2.0**-16
 """Allowed to library functions such as tanh, relative to 1 + |result|. They err by about 2⁻²¹."""
 _TINY = 1e-15
@@ -27,19 +34,19 @@ _HUGE = 1e15
 """Below this radius nothing has overflowed."""
 
 
-def enclosures(steps: list[Step], images: Box) -> tuple[list[Box], tf.Tensor]:
-    """A box for each value, and for each example whether they can be trusted.
+def enclosure(steps: list[Step], images: Box) -> tuple[Box, tf.Tensor]:
+    """A box for the last value, and for each example whether it can be trusted.
 
     Trust is tracked apart because a ReLU or a maximum may turn the NaN of an overflow into a number.
     """
     longest = max((terms_of(step.operation) for step in steps), default=0)
-    boxes, trusted = [images], tf.constant(True)
-    for step in steps:
+    boxes, trusted = {0: images}, tf.constant(True)
+    for result, (step, finished) in enumerate(zip(steps, finished_after(steps), strict=True), 1):
         box = _image_of(step.operation, [boxes[number] for number in step.inputs], longest)
         if isinstance(box, Centered):
             trusted &= tf.reduce_sum(box.radius, axis=range(1, box.radius.shape.rank)) < _HUGE
-        boxes.append(box)
-    return boxes, trusted
+        boxes = {number: kept for number, kept in boxes.items() if number not in finished} | {result: box}
+    return boxes[len(steps)], trusted
 
 
 def margin_error(features: Box, tail: Tail, labels: tf.Tensor) -> tf.Tensor:
@@ -71,12 +78,7 @@ def relative_error(terms: int | tf.Tensor) -> tf.Tensor:
 
 
 def terms_of(operation: Operation) -> int:
-    if not isinstance(operation, Linear):
-        return 0
-    coarse = (
-        tf.config.list_physical_devices("GPU") and tf.config.experimental.tensor_float_32_execution_enabled()
-    )
-    return math.prod(operation.kernel.shape[:-1]) + (_TENSOR_FLOAT_TERMS if coarse else 0)
+    return math.prod(operation.kernel.shape[:-1]) if isinstance(operation, Linear) else 0
 
 
 def _image_of(operation: Operation, boxes: list[Box], longest: int) -> Box:

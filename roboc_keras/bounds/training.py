@@ -3,7 +3,7 @@
 import keras
 import tensorflow as tf
 
-from roboc_keras import graph
+from roboc_keras.adapters.keras_models import fitted
 from roboc_keras.bounds.coverage import bounded_steps
 from roboc_keras.bounds.intervals import Box, Ends, image_of
 from roboc_keras.bounds.margins import margins_over, split
@@ -20,6 +20,8 @@ def margin_bounds(
     The logits z are those of inference mode. The bounds are differentiable, compute in `dtype` and ignore
     rounding: use `certified` for a proof. Raises ValueError if there is an `obstacle`.
     """
+    lower, upper = (tf.cast(end, tf.float32) for end in (lower, upper))
+    classifier = fitted(classifier, tuple(lower.shape[1:]))
     body, tail = split(shortened(bounded_steps(classifier)))
 
     def bound(lower: tf.Tensor, upper: tf.Tensor, labels: tf.Tensor) -> tf.Tensor:
@@ -28,5 +30,4 @@ def margin_bounds(
             boxes.append(image_of(step.operation, *(boxes[number] for number in step.inputs)))
         return margins_over(boxes[-1], tail, labels)
 
-    lower, upper = (graph.as_input(classifier, tf.cast(end, tf.float32)) for end in (lower, upper))
     return never_empty(bound, lower, upper, tf.cast(labels, tf.int32))

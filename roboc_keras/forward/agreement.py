@@ -27,7 +27,7 @@ _TURN = threading.RLock()
 
 
 def agrees(classifier: keras.Model, images: Any, *, folded: bool = True) -> bool:
-    """Whether our execution of `classifier` gives Keras's answer, on up to 8 of `images` (in [0, 1], or uint8).
+    """Whether our execution of `classifier` gives Keras's answer on up to 8 `images`, in [0, 1] or uint8.
 
     After a mismatch this stays False: everything calls the model itself, and `bounds.obstacle` says why.
     Bounds describe the layers as they stand, so they ask with `folded=False`.

@@ -7,7 +7,8 @@ import keras
 
 from roboc_keras import graph
 
-LARGEST_BATCH = 128
+BATCH_SIZE = 128
+"""The default, where that many images fit."""
 _BUDGET = 1.5 * 2**30
 """Bytes for one batch. TensorFlow, the weights and the data take the rest of 4 GiB."""
 _HIDDEN_VALUES_PER_PIXEL = 512
@@ -18,7 +19,7 @@ _LAYER_COPIES = 10
 """The temporaries of one layer's gradient, or of its interval bound."""
 
 
-def batch_size(classifier: keras.Model, image_shape: tuple[int, ...], most: int = LARGEST_BATCH) -> int:
+def batch_size(classifier: keras.Model, image_shape: tuple[int, ...], most: int = BATCH_SIZE) -> int:
     """How many images an attack, a certificate or a pass may take at once, to stay within about 1.5 GiB.
 
     It is `most` if that many fit, and otherwise a power of two, at least 1.
@@ -50,5 +51,11 @@ def _output_sizes(classifier: keras.Model, image_shape: tuple[int, ...]) -> list
             values.append(call.layer.compute_output_spec(*args, **kwargs))
         else:
             values.append(keras.KerasTensor((1, *call.node.outputs[0].shape[1:]), call.node.outputs[0].dtype))
-    shapes = [value.shape[1:] for value in values]
-    return None if any(None in shape for shape in shapes) else [math.prod(shape) for shape in shapes]
+    if any(None in value.shape[1:] for value in values):
+        return None
+    sizes = [math.prod(value.shape[1:]) for value in values]
+    # Each layer inside a user's own block is taken to be as large as the block's input or output.
+    for number, call in enumerate(calls, 1):
+        inner = len(call.layer._flatten_layers()) - 1 if isinstance(call.layer, keras.Layer) else 0
+        sizes += [max(sizes[n] for n in (number, *call.inputs))] * inner
+    return sizes

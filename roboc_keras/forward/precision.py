@@ -13,7 +13,7 @@ _LARGEST_ERROR = 2.0**-16
 
 
 class _Switch:
-    """The settings belong to the process, so the first thread in changes them and the last out resets them."""
+    """The settings belong to the process, so the first thread in sets them and the last out resets them."""
 
     def __init__(self) -> None:
         self._lock = threading.Lock()

@@ -46,14 +46,18 @@ def frozen_logits(model: keras.Model, *, in_branch: bool = False) -> Function:
     """
     folded = shortened(without_softmax(lower(graph.calls(model))))
     folded = with_stock_gradients(folded) if in_branch else folded
+    return lambda images: _exported(model, optimised(embedded(folded), "float32"), images)
 
-    def run(images: tf.Tensor) -> tf.Tensor:
-        steps = optimised(embedded(folded), "float32")
-        return never_empty(
-            lambda batch: _beneath_softmax(execute(steps, batch)), graph.as_input(model, images)
-        )
 
-    return run
+def live_logits(model: keras.Model) -> Function:
+    """As `frozen_logits`, for a model whose weights are too large to lie in a graph."""
+    return lambda images: _exported(
+        model, optimised(without_softmax(lower(graph.calls(model))), "float32"), images
+    )
+
+
+def _exported(model: keras.Model, steps: list[Step], images: tf.Tensor) -> tf.Tensor:
+    return never_empty(lambda batch: _beneath_softmax(execute(steps, batch)), graph.as_input(model, images))
 
 
 def _runner(model: keras.Model, dtype: str, training: bool, *, beneath_softmax: bool) -> Function:

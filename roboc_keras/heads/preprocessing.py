@@ -52,8 +52,8 @@ def _checked_range(pair: Any) -> tuple[float, float]:
     except (TypeError, ValueError):
         pass
     raise ValueError(
-        '`preprocess` must be a range such as (-1, 1), "imagenet", "caffe", or a function of pixels from 0 to '
-        f"255 such as keras.applications.resnet50.preprocess_input, but got {pair!r}."
+        '`preprocess` must be a range such as (-1, 1), "imagenet", "caffe", or a function of pixels from '
+        f"0 to 255 such as resnet50.preprocess_input, but got {pair!r}."
     )
 
 

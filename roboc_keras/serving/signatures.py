@@ -6,8 +6,11 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from roboc_keras import bounds
-from roboc_keras.forward import frozen_logits, logits
+from roboc_keras import bounds, provenance
+from roboc_keras.adapters.outputs import gives_probabilities
+from roboc_keras.binary import log_odds
+from roboc_keras.forward.operations import Function
+from roboc_keras.forward.running import frozen_logits, live_logits
 from roboc_keras.heads import class_names
 from roboc_keras.per_example import in_range
 from roboc_keras.serving.decoding import decode_batch
@@ -28,11 +31,12 @@ def signatures(classifier: keras.Model, image_shape: tuple[Any, ...]) -> dict[st
             f"A classifier must return one logit per class, `(batch, classes)`, but got {shape}."
         )
     names = class_names(classifier) or [str(index) for index in range(shape[1])]
+    probabilities_of = _calibrated(classifier, logits_of, image_shape)
 
     def predict(images: tf.Tensor) -> Outputs:
         scores = logits_of(images)
         classes = tf.gather(tf.constant(names), tf.argmax(scores, axis=-1))
-        return {"logits": scores, "probabilities": tf.nn.softmax(scores), "classes": classes}
+        return {"logits": scores, "probabilities": probabilities_of(scores), "classes": classes}
 
     def predict_files(files: tf.Tensor) -> Outputs:
         return predict(decode_batch(files, image_shape))
@@ -52,9 +56,21 @@ def signatures(classifier: keras.Model, image_shape: tuple[Any, ...]) -> dict[st
     return offered
 
 
-def _fastest(classifier: keras.Model, image_shape: tuple[Any, ...]) -> Callable[[tf.Tensor], tf.Tensor]:
+def _calibrated(classifier: keras.Model, logits_of: Function, image_shape: tuple[Any, ...]) -> Function:
+    """From the served logits to probabilities. Scores that are probabilities get no second softmax."""
+    record = provenance.of(classifier)
+    temperature = record.temperature if record else 1.0
+    if not gives_probabilities(classifier, image_shape, scores_of=logits_of):
+        return lambda logits: tf.nn.softmax(logits / temperature)
+    if temperature == 1:
+        return tf.identity
+    # A temperature is fitted on the logits that attacks see, which lie beneath a sigmoid.
+    return lambda sigmoids: tf.nn.softmax(log_odds(sigmoids) / temperature)
+
+
+def _fastest(classifier: keras.Model, image_shape: tuple[Any, ...]) -> Function:
     if classifier.count_params() > _MOST_FROZEN_WEIGHTS:
-        return logits(classifier)
+        return live_logits(classifier)
     pruned = classifier if None in image_shape else bounds.without_dead_units(classifier, image_shape)
     if pruned is classifier:
         return frozen_logits(classifier)

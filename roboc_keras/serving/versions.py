@@ -3,55 +3,97 @@
 import os
 import tempfile
 from pathlib import Path
+from typing import Any
 
 import keras
 import tensorflow as tf
+from tensorflow.core.protobuf import saved_model_pb2
 
+from roboc_keras import adapters, forward, graph, inputs, provenance
+from roboc_keras.adapters.layouts import image_shape_of
+from roboc_keras.forward import agreement
 from roboc_keras.heads import class_names
 from roboc_keras.serving.signatures import signatures
 
 
 def export(
-    classifier: keras.Model, folder: str | Path, *, image_shape: tuple[int, int, int] | None = None
+    classifier: keras.Model,
+    folder: str | Path,
+    *,
+    image_shape: tuple[int, int, int] | None = None,
+    images: Any = None,
+    labels: Any = None,
 ) -> Path:
     """Write `classifier` as the next numbered SavedModel version in `folder`, and return its path.
 
-    `image_shape`, `(H, W, C)`, is needed only where the model's own input does not fix it.
+    The result is first checked against Keras, on `images` (in [0, 1], or uint8) or else on generated ones.
+    Given `images`, and best with their `labels`, a model that expects another input range is refused.
+    `image_shape`, `(H, W, C)`, is needed only where neither the model's input nor `images` fix it.
     """
     if keras.backend.backend() != "tensorflow":
         raise ValueError(f"Export needs KERAS_BACKEND=tensorflow, but it is {keras.backend.backend()}.")
-    shape = tuple(image_shape or _own_image_shape(classifier))
-    if not classifier.built or len(shape) != 3:
+    if images is not None:
+        images = inputs.checked_images(images, allow_uint8=True)
+    elif labels is not None:
+        raise ValueError("`labels` were given without their `images`.")
+    shape = image_shape or image_shape_of(classifier)
+    if images is not None and not image_shape and None not in (shape or ()):
+        shape = images.shape[1:]
+    if not classifier.built or shape is None:
         raise ValueError(
-            "Export needs a built classifier whose input is `(batch, H, W, C)`. Call it on some images "
-            "first, and pass `image_shape=(H, W, C)` if it has no `keras.Input`."
+            "Export needs a built classifier that takes images. Call it on some images first, and pass "
+            "`image_shape=(H, W, C)` if its input does not tell their shape."
         )
     folder = Path(folder).expanduser()
     if (folder / "saved_model.pb").exists():
         raise ValueError(
             f"{folder} is a SavedModel itself. Give the folder that holds the numbered versions."
         )
-    folder.mkdir(parents=True, exist_ok=True)
+    classifier = adapters.adapt(classifier, shape)
+    if images is not None:
+        adapters.require_input_range(classifier, images, labels)
+    functions = _checked_signatures(
+        classifier, tuple(shape), agreement.generated_images(shape) if images is None else images
+    )
 
-    functions = signatures(classifier, shape)
     root = tf.Module()
     # Keras's variables are wrappers. The graphs use the TensorFlow variables inside, so those are saved.
     root.weights = list({id(v): v for function in functions.values() for v in function.variables}.values())
     if names := class_names(classifier):
         root.class_names = tf.Variable(names, trainable=False)
+    if record := provenance.of(classifier):
+        root.provenance = tf.Variable(record.to_json(), trainable=False)
+    folder.mkdir(parents=True, exist_ok=True)
     # A server loads any numbered folder at once, so the number is given last.
     with tempfile.TemporaryDirectory(prefix=".partial-", dir=folder) as staging:
         written = Path(staging) / "version"
         tf.saved_model.save(root, str(written), signatures=functions)
+        if "serving_certified" in functions:
+            _declare_epsilon_per_image(written / "saved_model.pb")
         _flush(written)
         return _publish(written, folder)
 
 
-def _own_image_shape(classifier: keras.Model) -> tuple[int | None, ...]:
-    shape = getattr(classifier, "input_shape", None) or (classifier.get_build_config() or {}).get(
-        "input_shape"
-    )
-    return tuple(shape or ())[1:]
+def _checked_signatures(classifier: keras.Model, shape: tuple[Any, ...], images: Any) -> dict[str, Any]:
+    """Signatures that give Keras's answer on `images`, if need be by calling the model itself."""
+    forward.agrees(classifier, images)
+    functions = signatures(classifier, shape)
+    serve, probe = functions["serving_default"], agreement.probe_of(classifier, images)
+    if graph.is_whole(classifier) or agreement.reproduces(lambda x: serve(x)["logits"], classifier, probe):
+        return functions
+    graph.keep_whole(classifier)
+    return signatures(classifier, shape)
+
+
+def _declare_epsilon_per_image(file: Path) -> None:
+    """Tell clients to send one ε per image: a server that batches requests joins them along the first axis.
+
+    The graph still takes a scalar, which a function with this shape in its own signature would not.
+    """
+    saved = saved_model_pb2.SavedModel.FromString(file.read_bytes())
+    declared = saved.meta_graphs[0].signature_def["serving_certified"].inputs["epsilon"].tensor_shape
+    declared.CopyFrom(tf.TensorShape([None]).as_proto())
+    file.write_bytes(saved.SerializeToString())
 
 
 def _flush(folder: Path) -> None:

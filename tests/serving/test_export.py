@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 import tensorflow as tf
 from keras import layers
+from tensorflow.core.protobuf import saved_model_pb2
 
 import roboc_keras as rk
 from roboc_keras.serving import versions
@@ -163,6 +164,46 @@ def test_a_softmax_model_of_free_size_serves_true_logits_and_numbered_classes(tm
     outputs = loaded.signatures["serving_default"](images=IMAGES)
     np.testing.assert_allclose(outputs["probabilities"], model(IMAGES), atol=1e-6)
     assert outputs["classes"].numpy().astype(int).tolist() == model(IMAGES).numpy().argmax(1).tolist()
+
+
+def test_epsilon_is_declared_with_a_batch_axis_as_a_batching_server_needs(version):
+    saved = saved_model_pb2.SavedModel.FromString((version / "saved_model.pb").read_bytes())
+    signatures = saved.meta_graphs[0].signature_def
+    for name in ("serving_default", "serving_bytes", "serving_certified"):
+        tensors = [*signatures[name].inputs.values(), *signatures[name].outputs.values()]
+        assert {tensor.tensor_shape.dim[0].size for tensor in tensors} == {-1}
+
+
+def test_the_temperature_changes_the_probabilities_alone(tmp_path):
+    model, images = tiny(), rk.data.as_pixels(noise(4, 2, 2, 2))
+    record = rk.provenance.Provenance(temperature=2.5, class_names=NAMES)
+    rk.provenance.attach(model, record)
+    loaded = tf.saved_model.load(str(rk.export(model, tmp_path)))
+    outputs = loaded.signatures["serving_default"](images=images)
+    np.testing.assert_allclose(outputs["logits"], model(images), atol=1e-6)
+    np.testing.assert_allclose(outputs["probabilities"], tf.nn.softmax(model(images) / 2.5), atol=1e-6)
+    assert outputs["classes"].numpy()[0].decode() == NAMES[np.argmax(model(images)[0])]
+    assert rk.provenance.Provenance.from_json(loaded.provenance.numpy()) == record
+
+
+@pytest.mark.parametrize("ending", [layers.Activation("sigmoid"), layers.Lambda(tf.sigmoid)])
+def test_sigmoid_outputs_are_served_as_they_are(ending, tmp_path):
+    model, images = (
+        keras.Sequential([keras.Input((2, 2, 2)), tiny(), ending]),
+        np.ones((1, 2, 2, 2), "float32"),
+    )
+    outputs = tf.saved_model.load(str(rk.export(model, tmp_path))).signatures["serving_default"](
+        images=images
+    )
+    for name in ("logits", "probabilities"):
+        np.testing.assert_allclose(outputs[name], model(images), atol=1e-6)
+
+
+def test_a_folder_may_have_glob_characters_in_its_name(tmp_path):
+    model, images = tiny(), np.ones((1, 2, 2, 2), np.float32)
+    moved = rk.export(model, tmp_path / "run[1]*").rename(tmp_path / "plain")
+    outputs = tf.saved_model.load(str(moved)).signatures["serving_default"](images=images)
+    np.testing.assert_allclose(outputs["logits"], model(images), atol=1e-6)
 
 
 def test_a_subclassed_model_exports_without_certificates(tmp_path):
