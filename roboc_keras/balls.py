@@ -47,7 +47,7 @@ class Ball(abc.ABC):
     def direction(self, gradient: tf.Tensor, at: tf.Tensor | None = None) -> tf.Tensor:
         """An uphill step of length 1 from the point `at`, whatever the gradient's scale.
 
-        NaN counts as 0, and an infinite entry as smaller than any other.
+        Entries that are not finite count as `per_example.followed` says.
         """
 
     @abc.abstractmethod
@@ -113,7 +113,7 @@ class L2(Ball):
         return tf.sqrt(total(tf.square(perturbation)))
 
     def direction(self, gradient: tf.Tensor, at: tf.Tensor | None = None) -> tf.Tensor:
-        return self.unit(_unblocked(gradient, at))
+        return self.unit(_unblocked(followed(gradient, at), at))
 
     def project(self, images: tf.Tensor, candidate: tf.Tensor) -> tf.Tensor:
         perturbation = candidate - images
@@ -139,7 +139,7 @@ class L1(Ball):
 
         The steepest step proper moves a single pixel, and would need thousands of steps.
         """
-        gradient = _unblocked(followed(gradient), at)
+        gradient = _unblocked(followed(gradient, at), at)
         pixels = tf.shape(flat(gradient))[1]
         return sparse_step(gradient, 1 + (pixels - 1) // 100)
 

@@ -19,18 +19,30 @@ def finite(values: tf.Tensor) -> tf.Tensor:
     return tf.where(tf.math.is_nan(values), tf.zeros_like(values), tf.clip_by_value(values, -1e30, 1e30))
 
 
-def followed(gradient: tf.Tensor) -> tf.Tensor:
-    """`gradient` with NaN as 0 and infinities as tiny numbers, so that its finite entries lead a step.
+def followed(gradient: tf.Tensor, at: tf.Tensor | None = None) -> tf.Tensor:
+    """The gradient at the images `at`, made finite so that a step can follow it. NaN becomes 0.
 
-    An infinite entry keeps its sign. At full size it would take the whole of an L1 or L2 step.
+    At full size, an infinite entry would take the whole of an L1 or L2 step, so it keeps only its sign.
+    But one that leads from an end of [0, 1] inwards is a true steep slope, like a square root's at 0. It
+    counts as much as the steepest finite entry.
     """
-    signs = tf.cast(gradient > 0, tf.float32) - tf.cast(gradient < 0, tf.float32)
-    return tf.where(tf.math.is_finite(gradient), tf.clip_by_value(gradient, -1e30, 1e30), 1e-30 * signs)
+
+    def mended() -> tf.Tensor:
+        signs = tf.cast(gradient > 0, tf.float32) - tf.cast(gradient < 0, tf.float32)
+        rest = tf.where(tf.math.is_finite(gradient), finite(gradient), 1e-30 * signs)
+        if at is None:
+            return rest
+        inwards = ((at <= 0) & (signs > 0)) | ((at >= 1) & (signs < 0))
+        steepest = tf.reduce_max(tf.abs(flat(rest)), axis=1)
+        return tf.where(inwards & tf.math.is_inf(gradient), scaled(signs, steepest), rest)
+
+    gradient = tf.convert_to_tensor(gradient)
+    return tf.cond(tf.reduce_sum(tf.abs(gradient)) <= 1e30, lambda: gradient, mended)
 
 
 def by_largest(values: tf.Tensor) -> tf.Tensor:
-    """Each example made finite, as by `followed`, and divided by its largest magnitude."""
-    values = followed(values)
+    """Each example made finite and divided by its largest magnitude."""
+    values = finite(values)
     return scaled(values, 1 / tf.maximum(tf.reduce_max(tf.abs(flat(values)), axis=1), 1e-37))
 
 

@@ -189,6 +189,24 @@ def test_nan_logits_end_the_search_as_a_success(attack, model):
     assert np.isnan(model(attack(model, images, np.zeros(8)))).any()
 
 
+def test_infinite_slopes_at_black_pixels_stall_no_attack():
+    shape = (8, 8, 1)
+    model = keras.Sequential([keras.Input(shape), keras.layers.Lambda(tf.sqrt), linear(shape, 2)])
+    images = sample(model.layers[1], shape, 64, -1, 1)[0].clip(0)
+    labels = predicted(model, images)
+
+    def robust(attack):
+        return np.mean(predicted(model, attack(model, images, labels)) == labels)
+
+    # Lighting the helpful black pixels alike is the step that the infinite slopes ask for.
+    kernel = model.get_weights()[0]
+    helps = ((kernel[:, 1 - labels] > kernel[:, labels]).T.reshape(images.shape)) & (images == 0)
+    lit = images + 0.5 * helps / helps.sum(axis=(1, 2, 3), keepdims=True)
+    by_hand = np.mean(predicted(model, np.float32(lit)) == labels)
+    assert by_hand < 0.8
+    assert max(robust(attack) for attack in (SLIDE(L1(0.5)), APGD(L1(0.5), 50))) <= by_hand + 0.1
+
+
 def test_saturated_logits_stall_only_the_plain_cross_entropy():
     model = linear(SHAPE, 2)
     model.set_weights([1e4 * weights for weights in model.get_weights()])

@@ -151,6 +151,7 @@ def _step(
     here = select(halve, new["best"], rows["candidate"])
     gradient = select(halve, new["best_gradient"], gradient)
 
+    gradient = gradient if ball.name == "linf" else followed(gradient, here)
     aim = ball.shrink(rows["images"], here + scaled(ball.direction(gradient), step_size))
     momentum = tf.where(index > 0, 0.25, 0.0)
     moved = aim + momentum * (2 * here - rows["previous"] - aim)
@@ -189,7 +190,7 @@ def _step_l1(
     gradient = select(sparser, new["best_gradient"], gradient)
 
     count = tf.maximum(tf.cast(tf.math.ceil(changed / 1.5), tf.int32), 1)
-    moved = here + scaled(sparse_step(followed(gradient), count), step_size)
+    moved = here + scaled(sparse_step(followed(gradient, here), count), step_size)
     return new | {
         "candidate": ball.project(rows["images"], moved),
         "step_size": step_size,
@@ -215,7 +216,7 @@ def _probe(logits_of: LogitsOf, rows: Rows, loss: str, samples: tf.Tensor | None
 
     def add(values: tf.Tensor, gradients: tf.Tensor, always: tf.Tensor) -> tuple[tf.Tensor, ...]:
         value, gradient, fooled = losses.probe(logits_of, candidate, rows, loss)
-        return values + value, gradients + followed(gradient), always & fooled
+        return values + value, gradients + followed(gradient, candidate), always & fooled
 
     nothing = (tf.zeros_like(rows["best_loss"]), tf.zeros_like(candidate), tf.ones_like(rows["done"]))
     return tf.while_loop(lambda *_: True, add, nothing, maximum_iterations=samples, parallel_iterations=1)

@@ -55,7 +55,7 @@ def _step(logits_of: LogitsOf, rows: Rows, index: tf.Tensor, ball: Ball, oversho
 
     nearest, move = tf.fill(tf.shape(rows["labels"]), np.inf), tf.zeros_like(here)
     for margin in margins:
-        normal = followed(losses.gradient(tape, margin, here))
+        normal = followed(losses.gradient(tape, margin, here), here)
         direction = ball.direction(normal)
         distance = tf.abs(margin) / total(normal * direction)  # The divisor is the normal's dual norm.
         nearer = distance < nearest

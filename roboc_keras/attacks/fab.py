@@ -45,7 +45,7 @@ class FAB(Attack):
 def _step(logits_of: LogitsOf, rows: Rows, index: tf.Tensor, ball: Ball) -> Rows:
     images, here = rows["images"], rows["candidate"]
     margin, normal, _ = losses.probe(logits_of, here, rows, "margin")
-    normal = followed(normal)
+    normal = followed(normal, here)
     onward, afresh = shortest_moves(
         ball, normal, [(here, margin), (images, margin + total(normal * (images - here)))]
     )

@@ -12,6 +12,7 @@ from roboc_keras.attacks.base import Attack, stateless_seed
 from roboc_keras.attacks.search import search
 from roboc_keras.attacks.victim import LogitsOf, Rows, Victim
 from roboc_keras.balls import L1, L2, Ball
+from roboc_keras.per_example import followed
 
 LossOf = Callable[[tf.Tensor], tf.Tensor]
 
@@ -149,7 +150,7 @@ class _Dense(Ball):
     project = Ball.shrink
 
     def direction(self, gradient: tf.Tensor, at: tf.Tensor | None = None) -> tf.Tensor:
-        return self.unit(gradient)
+        return self.unit(followed(gradient, at))
 
 
 class _DenseL2(_Dense, L2): ...

@@ -123,7 +123,7 @@ class Victim:
             def finite_part(gradient: tf.Tensor) -> tf.Tensor:
                 with gradients.counted_in(counter):
                     gradients.note(gradient)
-                return followed(gradient)
+                return followed(gradient, batch)
 
             return tf.identity(batch), finite_part
 

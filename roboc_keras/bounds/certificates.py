@@ -1,6 +1,6 @@
 """Certificates: bounds that hold for the model as float32 arithmetic really computes it."""
 
-from functools import partial
+from functools import cache, partial
 
 import keras
 import numpy as np
@@ -65,7 +65,7 @@ def certify(
     classifier, images, labels = adapted(classifier, images, labels)
     steps = bounded_steps(classifier)
     _require_agreement(classifier, images)
-    if not products_are_exact():
+    if not _process_is_exact():
         raise ValueError(
             "This process multiplies in less than float32, so nothing can be proved. Unset the variable that "
             "asks for that, such as ONEDNN_DEFAULT_FPMATH_MODE or TF_SET_ONEDNN_FPMATH_MODE."
@@ -76,6 +76,12 @@ def certify(
         batch = slice(start, start + batch_size)
         proved[batch] = _certified(steps, tf.constant(images[batch], tf.float32), labels[batch], ball.epsilon)
     return proved
+
+
+@cache
+def _process_is_exact() -> bool:
+    """What lowers the precision within `true_float32` is settled when the process starts."""
+    return bool(products_are_exact())
 
 
 def _require_agreement(classifier: keras.Model, images: np.ndarray | tf.Tensor) -> None:

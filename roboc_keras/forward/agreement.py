@@ -39,10 +39,12 @@ def agrees(classifier: keras.Model, images: Any, *, folded: bool = True) -> bool
     with _undisturbed():
         if not classifier.built:
             classifier(probe, training=False)
-        with restored(classifier.variables) as changed:
+        steps = without_softmax(lower(graph.calls(classifier)))
+        # Every other operation of ours works on each image alone, and assigns nothing.
+        is_known = not any(isinstance(step.operation, Opaque | Unbounded) for step in steps)
+        with restored(classifier.non_trainable_variables if is_known else classifier.variables) as changed:
             outputs = classifier(probe, training=False)
         _refuse_changed_weights(classifier, changed)
-        steps = without_softmax(lower(graph.calls(classifier)))
         if not graph.is_whole(classifier):
             with restored(classifier.non_trainable_variables):
                 ours = execute(
@@ -51,8 +53,7 @@ def agrees(classifier: keras.Model, images: Any, *, folded: bool = True) -> bool
             if not _matches(classifier, ours, outputs):
                 graph.keep_whole(classifier)
         misread = graph.is_misread(classifier)
-        # Every other operation of ours works on each image alone.
-        if misread or any(isinstance(step.operation, Opaque | Unbounded) for step in steps):
+        if misread or not is_known:
             with restored(classifier.non_trainable_variables):
                 _refuse_dependence_on_batch(classifier, probe)
     return not misread

@@ -42,6 +42,8 @@ _MONOTONE = _named(
     "tanh",
     source=activations,
 )
+_SMOOTH = _named("gelu", "hard_silu", "mish", "silu", source=activations)
+"""These dip below zero, so they have no bound, but they work in half precision."""
 _NOISE = _named(
     *("AlphaDropout", "Dropout", "GaussianDropout", "GaussianNoise", "SpatialDropout1D", "SpatialDropout2D"),
     *("RandomBrightness", "RandomContrast", "RandomFlip", "RandomRotation", "RandomTranslation"),
@@ -215,6 +217,8 @@ def _activation(function: Any) -> list[Operation]:
         return [Activation(function)]
     if type(function) is layers.LeakyReLU and function.dtype_policy.name == "float32":
         return [Activation(function.call)]
+    if function in _SMOOTH:
+        return [Unbounded(function)]
     # It may be a user's function, or a layer, that knows only float32.
     return [Unbounded(lambda x: function(tf.cast(x, tf.float32)))]
 

@@ -10,19 +10,22 @@ _ORIENTATION_TAG = 0x0112
 _LONGEST_EXIF = 65_536
 
 
-def decode_batch(files: tf.Tensor, shape: Shape) -> tf.Tensor:
-    """float32 `(batch, *shape)` in [0, 1] from a vector of encoded files."""
+def decode_batch(files: tf.Tensor, shape: Shape, white: float | None = None) -> tf.Tensor:
+    """float32 `(batch, *shape)` in [0, 1] from a vector of encoded files.
+
+    `white` is the stored value that was white in training, if that was not the top of the file's range.
+    """
     return tf.map_fn(
-        functools.partial(_decode, shape=shape),
+        functools.partial(_decode, shape=shape, white=None if white == 65535 else white),
         files,
         fn_output_signature=tf.TensorSpec(shape),
         parallel_iterations=4,  # Bounds the memory that a batch of large photos takes.
     )
 
 
-def _decode(file: tf.Tensor, shape: Shape) -> tf.Tensor:
+def _decode(file: tf.Tensor, shape: Shape, white: float | None) -> tf.Tensor:
     is_jpeg = tf.strings.substr(file, 0, 3) == b"\xff\xd8\xff"
-    pixels = tf.cond(is_jpeg, lambda: _jpeg(file, shape), lambda: _png(file))
+    pixels = tf.cond(is_jpeg, lambda: _stretched(_jpeg(file, shape), white), lambda: _png(file, white))
     pixels = _upright(pixels, _orientation(file, marker=tf.where(is_jpeg, b"Exif\0\0", b"eXIf")))
     pixels = _resized(pixels, shape)
     if shape[2] == 1:  # Pillow's fixed-point luma; every sum is exact in float32.
@@ -37,22 +40,42 @@ def _jpeg(file: tf.Tensor, shape: Shape) -> tf.Tensor:
     return tf.switch_case(halvings, [functools.partial(decode, ratio=ratio) for ratio in (1, 2, 4, 8)])
 
 
-def _png(file: tf.Tensor) -> tf.Tensor:
+def _png(file: tf.Tensor, white: float | None) -> tf.Tensor:
     header = tf.io.decode_raw(file, tf.uint8, fixed_length=26)
     signed = tf.reduce_all(header[:16] == list(b"\x89PNG\r\n\x1a\n\0\0\0\rIHDR"))
     with tf.control_dependencies([tf.debugging.Assert(signed, ["Each image must be a PNG or JPEG file."])]):
         size = tf.linalg.matvec(tf.reshape(tf.cast(header[16:24], tf.float64), (2, 4)), _digits(4))
     file = _checked(file, size)
 
+    def decoded(channels: int) -> tf.Tensor:
+        def at_depth(dtype: tf.DType) -> tf.Tensor:
+            stored = tf.io.decode_png(file, channels, dtype)
+            alpha = tf.image.convert_image_dtype(stored[..., 3:], tf.uint8)
+            return tf.concat([_stretched(stored[..., :3], white), alpha], axis=-1)
+
+        if white is None:
+            return tf.io.decode_png(file, channels)
+        return tf.cond(header[24] == 16, lambda: at_depth(tf.uint16), lambda: at_depth(tf.uint8))
+
     def on_white() -> tf.Tensor:
-        pixels = tf.cast(tf.io.decode_png(file, channels=4), tf.uint16)
+        pixels = tf.cast(decoded(4), tf.uint16)
         colour, alpha = pixels[..., :3], pixels[..., 3:]
         return tf.cast(tf.truncatediv(colour * alpha + (255 * (255 - alpha) + 127), 255), tf.uint8)
 
     # The alpha that TensorFlow adds to an opaque file of under 8 bits is nearly transparent.
     chunks = _split(file, b"IDAT")[0]
     has_alpha = (header[25] >= 4) | (tf.size(_split(chunks, b"tRNS")) > 1)
-    return tf.cond(has_alpha, on_white, lambda: tf.io.decode_png(file, channels=3))
+    return tf.cond(has_alpha, on_white, lambda: decoded(3))
+
+
+def _stretched(stored: tf.Tensor, white: float | None) -> tf.Tensor:
+    """uint8 levels in which `white` is 255. An 8-bit file is left alone if it could not hold that value."""
+    if white is None or (stored.dtype == tf.uint8 and white >= 255):
+        return stored
+    values = tf.cast(stored, tf.float64)
+    message = f"An image has values above {white:g}, which is white for this model."
+    with tf.control_dependencies([tf.debugging.Assert(tf.reduce_max(values) <= white, [message])]):
+        return tf.cast(tf.round(values * (255 / white)), tf.uint8)
 
 
 def _split(content: tf.Tensor, marker: tf.Tensor | bytes) -> tf.Tensor:

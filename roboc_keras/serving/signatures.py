@@ -9,6 +9,7 @@ import tensorflow as tf
 from roboc_keras import bounds, provenance
 from roboc_keras.adapters.outputs import gives_probabilities
 from roboc_keras.binary import log_odds
+from roboc_keras.data.sketch import Sketch
 from roboc_keras.forward.operations import Function
 from roboc_keras.forward.running import frozen_logits, live_logits
 from roboc_keras.heads import class_names
@@ -31,7 +32,9 @@ def signatures(classifier: keras.Model, image_shape: tuple[Any, ...]) -> dict[st
             f"A classifier must return one logit per class, `(batch, classes)`, but got {shape}."
         )
     names = class_names(classifier) or [str(index) for index in range(shape[1])]
-    probabilities_of = _calibrated(classifier, logits_of, image_shape)
+    record = provenance.of(classifier) or provenance.Provenance()
+    white = Sketch.from_json(record.sketch).max_value if record.sketch else None
+    probabilities_of = _calibrated(classifier, logits_of, image_shape, record.temperature)
 
     def predict(images: tf.Tensor) -> Outputs:
         scores = logits_of(images)
@@ -39,7 +42,7 @@ def signatures(classifier: keras.Model, image_shape: tuple[Any, ...]) -> dict[st
         return {"logits": scores, "probabilities": probabilities_of(scores), "classes": classes}
 
     def predict_files(files: tf.Tensor) -> Outputs:
-        return predict(decode_batch(files, image_shape))
+        return predict(decode_batch(files, image_shape, white))
 
     def certify(images: tf.Tensor, epsilon: tf.Tensor) -> Outputs:
         outputs = predict(images)
@@ -56,10 +59,10 @@ def signatures(classifier: keras.Model, image_shape: tuple[Any, ...]) -> dict[st
     return offered
 
 
-def _calibrated(classifier: keras.Model, logits_of: Function, image_shape: tuple[Any, ...]) -> Function:
+def _calibrated(
+    classifier: keras.Model, logits_of: Function, image_shape: tuple[Any, ...], temperature: float
+) -> Function:
     """From the served logits to probabilities. Scores that are probabilities get no second softmax."""
-    record = provenance.of(classifier)
-    temperature = record.temperature if record else 1.0
     if not gives_probabilities(classifier, image_shape, scores_of=logits_of):
         return lambda logits: tf.nn.softmax(logits / temperature)
     if temperature == 1:

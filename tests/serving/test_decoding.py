@@ -137,3 +137,15 @@ def jpeg_claiming(side):
 def test_other_damaged_and_huge_files_are_refused(content, message):
     with pytest.raises(tf.errors.InvalidArgumentError, match=message):
         decoder(COLOUR)([content])
+
+
+@pytest.mark.parametrize(("white", "dtype"), [(4095, np.uint16), (100, np.uint8), (4095, np.uint8)])
+def test_files_are_stretched_to_the_white_of_the_training_data(white, dtype):
+    top = min(white, np.iinfo(dtype).max)
+    content = encoded(np.random.default_rng(0).integers(0, top + 1, (12, 10), dtype))
+    serve = tf.function(lambda files: decode_batch(files, GREY, white), autograph=False)
+    served = np.rint(serve(tf.constant([content])).numpy()[0] * 255)
+    np.testing.assert_array_equal(served, decode(Encoded("file", content), GREY, white))
+    assert served.max() > 240
+    with pytest.raises(tf.errors.InvalidArgumentError, match=f"above {white}"):
+        serve(tf.constant([encoded(np.full((12, 10), 5000, np.uint16))]))
