@@ -48,7 +48,7 @@ def class_count(classifier: keras.Model, image_shape: tuple[int, ...]) -> int:
     shape = getattr(classifier, "output_shape", None)
     if not isinstance(shape, tuple) or shape[-1] is None:
         with restored(classifier.non_trainable_variables):
-            outputs = classifier(keras.ops.zeros((1, *image_shape), "float32"), training=False)
+            outputs = classifier(keras.ops.zeros((2, *image_shape), "float32"), training=False)
         shape = tuple(outputs.shape) if hasattr(outputs, "shape") else type(outputs).__name__
     if not isinstance(shape, tuple) or len(shape) != 2 or shape[1] < 2:
         raise ValueError(

@@ -84,8 +84,8 @@ def test_the_batch_shrinks_as_images_and_layers_grow():
     sizes = [
         forward.batch_size(network(side, filters), large) for side in (512, None) for filters in (4, 256)
     ]
-    assert sizes == [8, 1, 8, 1]
-    assert forward.batch_size(Subclassed(), large) == 1
+    assert sizes == [8, 2, 8, 2]
+    assert forward.batch_size(Subclassed(), large) == 2
 
 
 def test_attacks_and_certificates_take_the_batch_that_fits(monkeypatch):
@@ -95,4 +95,4 @@ def test_attacks_and_certificates_take_the_batch_that_fits(monkeypatch):
     monkeypatch.setattr(certificates, "_certified", lambda _, batch, *rest: sizes.append(len(batch)))
     rk.attacks.FGSM(rk.Linf(0.1))(model, x, [0] * 5)
     bounds.certify(model, x, [0] * 5, rk.Linf(0.1))
-    assert sizes == [2, 2, 2, 1]
+    assert sizes == [2, 2, 2, 2]

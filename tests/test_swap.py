@@ -180,7 +180,7 @@ def test_an_application_with_no_conversion_warns():
     [
         (ordinary, {"preprocess": np.sqrt}, "only scale, shift"),
         (ordinary, {"preprocess": (1, 0)}, "must be a range"),
-        (ordinary, {"preprocess": "caffe"}, "must be a range"),
+        (ordinary, {"preprocess": "torch"}, "must be a range"),
         (ordinary, {"classes": 3, "class_names": ["a"]}, "1 class names for 3"),
         (lambda: network(pool(), Block(7), layers.Dense(5)), {}, "Give Block a `get_config`"),
         (network, {}, "number of `classes`"),

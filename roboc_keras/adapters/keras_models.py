@@ -76,7 +76,7 @@ def _wrapped(model: keras.Model, shape: Shape, preprocess: Preprocess | None) ->
     if has_graph:
         source, outputs = _ends(model)
     else:
-        source, outputs = None, sample_outputs(model, generated_images(taken)[:1])
+        source, outputs = None, sample_outputs(model, generated_images(taken)[:2])
     scores = scores_in(outputs)
     is_bare = scores is outputs and not keras.tree.is_nested(source)
     is_lone = None not in scores.shape[1:] and math.prod(scores.shape[1:]) == 1

@@ -50,8 +50,8 @@ def gives_probabilities(model: keras.Layer, input_shape: Shape, scores_of: Funct
         return heads.parts.final_squash(model) in (("sigmoid",) if scores_of else ("sigmoid", "softmax"))
     # Logits leave [0, 1] for some of these inputs, which reach far beyond any image.
     noise = generated_images(input_shape)
-    for image, factor in zip([*noise, *noise], (1, 1, -1, -1, 300, -300, -300, 300), strict=True):
-        outputs = sample_outputs(model, factor * image[None], scores_of)
+    for pair in (noise[:2], -noise[2:], 300 * noise[2:], -300 * noise[:2]):
+        outputs = sample_outputs(model, pair, scores_of)
         scores = np.asarray(tf.cast(scores_in(outputs), tf.float32))
         if (scores < 0).any() or (scores > 1).any():
             return False

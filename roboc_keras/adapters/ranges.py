@@ -89,11 +89,14 @@ def _candidates(pixels: np.ndarray, plain: bool) -> list[Candidate]:
 def _scores(model: keras.Model, pixels: np.ndarray, candidate: Candidate) -> np.ndarray:
     reverse, scale, offset = conversion(candidate, pixels.shape[-1])
     ordered, size = pixels[..., ::-1] if reverse else pixels, forward.batch_size(model, pixels.shape[1:])
-    batches = (ordered[start : start + size] * scale + offset for start in range(0, len(pixels), size))
+    scores = []
     with forward.true_float32(), restored(model.non_trainable_variables):
-        return np.concatenate(
-            [tf.cast(model(tf.constant(batch, tf.float32), training=False), tf.float32) for batch in batches]
-        )
+        for start in range(0, len(pixels), size):
+            batch = ordered[start : start + size] * scale + offset
+            paired = np.resize(batch, (max(len(batch), 2), *batch.shape[1:]))  # A lone image is far slower.
+            outputs = model(tf.constant(paired, tf.float32), training=False)
+            scores.append(tf.cast(outputs, tf.float32)[: len(batch)])
+    return np.concatenate(scores)
 
 
 def _more_accurate(
@@ -109,12 +112,13 @@ def _more_accurate(
         return None
     hits = [scores(candidate).argmax(axis=1) == labels for candidate in candidates]
     accuracies = np.array(hits) @ weights
-    best = int(np.argmax(accuracies >= accuracies.max() - 0.01))
+    # Of the ranges that do about equally well, the commonest is the likeliest.
+    best = int(np.argmax(accuracies >= accuracies.max() - min(max(accuracies.max() - accuracy, 0) / 4, 0.03)))
     change = hits[best].astype(int) - right
     evidence = max(part.sum() / (math.hypot(*part) or 1) for part in (change, weights * change))
     chance = 1 / len(counts)
     works = accuracies[best] >= chance + 0.2 * (1 - chance)
-    if not works or accuracies[best] - accuracy < least_gain or evidence < _LEAST_EVIDENCE:
+    if not works or accuracies.max() - accuracy < least_gain or evidence < _LEAST_EVIDENCE:
         return None
     return candidates[best], (
         f"its mean accuracy over the classes is {accuracy:.1%} as it stands, and {accuracies[best]:.1%} with "

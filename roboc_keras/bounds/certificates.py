@@ -73,7 +73,9 @@ def certify(
     batch_size = batch_size or forward.batch_size(classifier, images.shape[1:])
     proved = np.zeros(len(images), bool)
     for start in range(0, len(images), batch_size):
-        batch = slice(start, start + batch_size)
+        # A lone image is far slower than a pair, so it goes twice.
+        batch = np.arange(start, min(start + batch_size, len(images)))
+        batch = np.resize(batch, max(len(batch), min(batch_size, 2)))
         proved[batch] = _certified(steps, tf.constant(images[batch], tf.float32), labels[batch], ball.epsilon)
     return proved
 

@@ -70,7 +70,7 @@ def _is_plain(layer: Any) -> bool:
 
 def _boxes_after(classifier: keras.Model, calls: list[graph.Call], image_shape: tuple[int, ...]) -> list[Box]:
     """For each call, a box that holds its output for every image."""
-    boxes: list[Box] = [Ends(tf.zeros((1, *image_shape)), tf.ones((1, *image_shape)))]
+    boxes: list[Box] = [Ends(tf.zeros((2, *image_shape)), tf.ones((2, *image_shape)))]  # A pair is faster.
     by_input = {}
     for step in bounded_steps(classifier):
         with true_float32():

@@ -71,7 +71,7 @@ def reproduces(
 
 
 def probe_of(classifier: keras.Model, images: Any) -> tf.Tensor:
-    """A few of `images`, spread evenly, as float32. There are two at least, where memory allows."""
+    """A few of `images`, spread evenly, as float32. There are two at least."""
     count = batch_size(classifier, tuple(images.shape[1:]), most=min(max(len(images), 2), _PROBED))
     rows = np.linspace(0, len(images) - 1, count).astype(int)
     with tf.init_scope():
@@ -147,11 +147,12 @@ def _refuse_dependence_on_batch(classifier: keras.Model, probe: tf.Tensor) -> No
     A random model differs between any two passes. So a difference counts only if it has the same sign between
     all passes alone and all in company.
     """
-    kept = 0.25 + 0.5 * np.asarray(probe)[: min(max(len(probe) // 2, 1), 2)]
+    kept = 0.25 + 0.5 * np.asarray(probe)[: min(len(probe) // 2, 2)]
     harsh = np.float32(np.random.default_rng(0).random(kept.shape) < 0.1)
+    batches = np.resize(kept, (2, *kept.shape[1:])), np.concatenate([harsh, kept])  # Never a lone image.
     draws: tuple[list[np.ndarray], ...] = ([], [])
     for _ in range(_ROUNDS):
-        for answers, batch in zip(draws, (kept, np.concatenate([harsh, kept])), strict=True):
+        for answers, batch in zip(draws, batches, strict=True):
             logits = _beneath(classifier(tf.constant(batch), training=False))[-len(kept) :]
             answers.append(np.nan_to_num(logits, nan=1e30, posinf=1e30, neginf=-1e30))
         alone, joined = map(np.stack, draws)

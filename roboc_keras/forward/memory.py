@@ -22,10 +22,11 @@ _LAYER_COPIES = 10
 def batch_size(classifier: keras.Model, image_shape: tuple[int, ...], most: int = BATCH_SIZE) -> int:
     """How many images an attack, a certificate or a pass may take at once, to stay within about 1.5 GiB.
 
-    It is `most` if that many fit, and otherwise a power of two, at least 1.
+    It is `most` if that many fit, and otherwise a power of two. That is at least 2, because without AVX-512
+    oneDNN convolves a lone image up to hundreds of times slower than a pair.
     """
-    fitting = int(_BUDGET // bytes_per_image(classifier, image_shape))
-    return most if most <= fitting else 1 << max(fitting.bit_length() - 1, 0)
+    fitting = max(int(_BUDGET // bytes_per_image(classifier, image_shape)), 2)
+    return most if most <= fitting else 1 << (fitting.bit_length() - 1)
 
 
 def bytes_per_image(classifier: keras.Model, image_shape: tuple[int, ...]) -> int:

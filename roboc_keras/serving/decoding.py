@@ -72,6 +72,8 @@ def _stretched(stored: tf.Tensor, white: float | None) -> tf.Tensor:
     """uint8 levels in which `white` is 255. An 8-bit file is left alone if it could not hold that value."""
     if white is None or (stored.dtype == tf.uint8 and white >= 255):
         return stored
+    if white == 1 and stored.dtype == tf.uint8:  # Pictures of black and white come as 0 and 1, or 0 and 255.
+        return tf.cond(tf.reduce_max(stored) <= 1, lambda: stored * 255, lambda: stored)
     values = tf.cast(stored, tf.float64)
     message = f"An image has values above {white:g}, which is white for this model."
     with tf.control_dependencies([tf.debugging.Assert(tf.reduce_max(values) <= white, [message])]):

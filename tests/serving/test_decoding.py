@@ -139,6 +139,14 @@ def test_other_damaged_and_huge_files_are_refused(content, message):
         decoder(COLOUR)([content])
 
 
+def test_a_model_of_zeros_and_ones_takes_black_and_white_files_of_either_kind():
+    mask = noise(12, 10) // 128
+    serve = tf.function(lambda files: decode_batch(files, GREY, 1.0), autograph=False)
+    np.testing.assert_array_equal(
+        serve(tf.constant([encoded(mask), encoded(255 * mask)]))[..., 0], [mask] * 2
+    )
+
+
 @pytest.mark.parametrize(("white", "dtype"), [(4095, np.uint16), (100, np.uint8), (4095, np.uint8)])
 def test_files_are_stretched_to_the_white_of_the_training_data(white, dtype):
     top = min(white, np.iinfo(dtype).max)
