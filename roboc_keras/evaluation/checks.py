@@ -107,39 +107,29 @@ def _bad_gradients(search: Search) -> Iterator[str]:
     chosen = np.flatnonzero((search.clean_predictions == search.labels) & ~search.certified)[:_PROBED]
     if not len(chosen):
         return
-    clean, worst = (
+    # The worst points stand in for the attacks' own passes, which a resumed evaluation does not repeat.
+    blind, _ = (
         search.subject.victim.map(
-            _gradient_faults, {"images": as_pixels(images[chosen]), "labels": np.int32(search.labels[chosen])}
-        )
+            _has_no_gradient, {"images": as_pixels(images[chosen]), "labels": np.int32(search.labels[chosen])}
+        )["blind"]
         for images in (search.images, search.adversarial)
     )
-    if (blind := clean["blind"]).mean() >= 0.25:
+    if blind.mean() >= 0.25:
         yield (
             f"The gradients are masked: a check of the clean images found none at {blind.sum()} of "
             f"{len(blind)}, as behind thresholded or quantised inputs. Only a gradient-free attack such as "
             "square can see through that, and an attack built for this model may well do better still."
         )
-    if count := np.count_nonzero(clean["not_finite"] | worst["not_finite"]):
+    if search.subject.met_nonfinite_gradients:
         yield (
-            f"The gradients hold NaN or infinite entries at {count} of {len(chosen)} images checked, as "
-            "behind a square root or a logarithm of 0. The attacks followed the finite entries, so an attack "
-            "built for this model may do better."
+            "Some gradients hold NaN or infinite entries, as behind a square root or a logarithm of 0. The "
+            "attacks followed the finite entries, so an attack built for this model may do better."
         )
 
 
-def _gradient_faults(logits_of: LogitsOf, rows: Rows) -> Rows:
-    with tf.GradientTape(watch_accessed_variables=False) as tape:
-        tape.watch(rows["images"])
-        margins = losses.margin(logits_of(rows["images"]), rows["labels"])
-    # Not `losses.gradient`, which is what attacks follow: this one is as the classifier gives it.
-    gradient = flat(
-        tf.convert_to_tensor(tape.gradient(margins, rows["images"], unconnected_gradients="zero"))
-    )
-    finite = tf.math.is_finite(gradient)
-    return {
-        "blind": ~tf.reduce_any(finite & (gradient != 0), axis=1),
-        "not_finite": ~tf.reduce_all(finite, axis=1),
-    }
+def _has_no_gradient(logits_of: LogitsOf, rows: Rows) -> Rows:
+    _, gradient, _ = losses.probe(logits_of, rows["images"], rows, "margin")
+    return {"blind": ~tf.reduce_any(tf.abs(flat(gradient)) > 0, axis=1)}
 
 
 def _late_breaks(search: Search) -> Iterator[str]:

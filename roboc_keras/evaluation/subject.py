@@ -29,13 +29,13 @@ class Subject:
         def fitting(passes: int) -> int:
             if batch_size is not None:
                 return batch_size
-            return max(
-                forward.batch_size(classifier, probe.shape[1:], most=passes * USUAL_BATCH) // passes, 1
-            )
+            most = forward.batch_size(classifier, probe.shape[1:], most=passes * USUAL_BATCH)
+            return max(most // passes, 2)
 
         self.classifier = classifier
         attacked = bounds.without_dead_units(classifier, probe.shape[1:]) if prune else classifier
         self.victim = Victim(attacked, fitting(1))
+        self.victim.check(probe)
         try:
             self.victim.refuse_probabilities(probe)
         except ValueError:
@@ -47,14 +47,22 @@ class Subject:
         self.random = not np.allclose(first[finite], second[finite], rtol=0, atol=tolerance)
         if self.random:
             self.victim = Victim(_Averaged(self.victim.classifier), fitting(DRAWS))
+        self._earlier_nonfinite = self.victim.nonfinite_gradients
+
+    @property
+    def met_nonfinite_gradients(self) -> bool:
+        """Whether any gradient of this evaluation has held NaN or an infinite value."""
+        return self.victim.nonfinite_gradients > self._earlier_nonfinite
 
     def predict(self, images: np.ndarray) -> np.ndarray:
         """The classes that the classifier gives, called as its user would call it; -1 for NaN outputs."""
         classes, size = np.empty(len(images), np.int64), self.victim.batch_size
         for start in range(0, len(images), size):
-            batch = tf.constant(as_pixels(images[start : start + size]))
-            outputs = np.asarray(self.classifier(batch, training=False), np.float32)
-            classes[start : start + size] = predicted(outputs)
+            batch = as_pixels(images[start : start + size])
+            # Without AVX-512, oneDNN convolves a lone image hundreds of times slower than a pair.
+            padded = batch.repeat(2, axis=0) if len(batch) == 1 < size else batch
+            outputs = np.asarray(self.classifier(tf.constant(padded), training=False), np.float32)
+            classes[start : start + size] = predicted(outputs)[: len(batch)]
             arrays.release(images)
         return classes
 

@@ -88,7 +88,7 @@ def test_gradients_that_are_not_finite_are_named():
         ]
 
     report = rk.evaluate(Opaque(with_a_root_of_zero), IMAGES, LABELS, BALL, attacks="pgd10")
-    assert warned(report, "NaN or infinite entries at 32 of 32") and not warned(report, "found none")
+    assert warned(report, "NaN or infinite entries") and not warned(report, "found none")
     assert report.robust_accuracy < TRUTH + 0.1
 
 

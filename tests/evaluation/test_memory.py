@@ -8,7 +8,7 @@ import pytest
 import roboc_keras as rk
 from roboc_keras.evaluation import arrays
 from roboc_keras.evaluation.subject import Subject
-from tests.evaluation.support import examples
+from tests.evaluation.support import Apply, examples, linear
 
 BALL = rk.Linf(0.02)
 IMAGES, LABELS = examples()
@@ -73,3 +73,11 @@ def test_the_default_batch_fits_the_images():
         return Subject(classifier, np.zeros((1, side, side, 3), np.float32), None).victim.batch_size
 
     assert default_batch(8) == 64 and default_batch(512) <= 4
+
+
+def test_a_lone_image_is_classified_as_a_pair():
+    sizes = []
+    classifier = linear(Apply(lambda images: sizes.append(images.shape[0]) or images))
+    subject = Subject(classifier, IMAGES[:4], None)
+    sizes.clear()
+    assert subject.predict(IMAGES[1:2]).tolist() == [LABELS[1]] and sizes == [2]

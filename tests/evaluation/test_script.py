@@ -147,6 +147,12 @@ def test_a_model_knows_its_threat_and_training_images_wherever_they_lie(command,
     assert "Linf epsilon 0.03137, 60 examples" in said and "Split: all images" in said
 
 
+def test_a_folder_too_small_to_hold_images_back_says_so(command):
+    put_photos("photos", IMAGES[:4])
+    make_run("photos", linear())
+    assert "too few" in command("--model=run")
+
+
 def test_the_report_names_its_split_and_counts_copies(command):
     linear().save("m.keras")
     put_photos("photos/train", IMAGES[:6])
