@@ -104,6 +104,10 @@ class _Logarithm(_StandIn):
 class _Averaged(_StandIn):
     """The mean logits of several passes (Athalye et al., 2018, Section 4.2)."""
 
+    def __init__(self, classifier: keras.Model) -> None:
+        super().__init__(classifier)
+        # Made once: under a global seed, every new trace would repeat the same draws.
+        self._logits_of = forward.logits(classifier)
+
     def call(self, images: tf.Tensor) -> tf.Tensor:
-        logits_of = forward.logits(self.classifier)
-        return tf.add_n([logits_of(images) for _ in range(DRAWS)]) / DRAWS
+        return tf.add_n([self._logits_of(images) for _ in range(DRAWS)]) / DRAWS
