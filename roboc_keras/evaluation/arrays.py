@@ -51,9 +51,10 @@ def release(*arrays: np.ndarray) -> None:
         while isinstance(array.base, np.ndarray):
             array = array.base
         # A copy-on-write map would lose its changes.
-        is_shared = isinstance(array.base, mmap.mmap) and getattr(array, "mode", "c") != "c"
-        if is_shared and array.nbytes > MOST_IN_MEMORY and hasattr(mmap, "MADV_DONTNEED"):
-            array.base.madvise(mmap.MADV_DONTNEED)
+        is_shared = getattr(array, "mode", "c") != "c"
+        pages: Any = array.base
+        if is_shared and array.nbytes > MOST_IN_MEMORY and hasattr(pages, "madvise"):
+            pages.madvise(mmap.MADV_DONTNEED)
 
 
 def blocks(array: np.ndarray) -> Iterator[np.ndarray]:

@@ -60,14 +60,11 @@ def headlines(report: "Report") -> list[tuple[str, float | None, float | None, s
         return text and f"({text})"
 
     floors = [row.certified_accuracy for row in report.classes if row.certified_accuracy is not None]
+    floor = statistics.fmean(floors) if floors else None
     return [
         ("Clean", report.clean_accuracy, report.balanced_clean_accuracy, note()),
         ("Robust", report.robust_accuracy, report.balanced_robust_accuracy, note(report.upper_bound)),
-        (
-            "Certified",
-            report.certified_accuracy,
-            *((statistics.fmean(floors), note()) if floors else (None, "")),
-        ),
+        ("Certified", report.certified_accuracy, floor, note() if floors else ""),
     ]
 
 
