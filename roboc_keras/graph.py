@@ -68,7 +68,7 @@ def keep_whole(model: keras.Model) -> None:
         _MISREAD.add(model)
 
 
-def is_misread(model: keras.Model) -> bool:
+def is_misread(model: keras.Layer) -> bool:
     """Whether `keep_whole` has closed `model`."""
     return model in _MISREAD
 

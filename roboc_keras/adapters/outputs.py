@@ -46,16 +46,18 @@ def gives_probabilities(model: keras.Layer, input_shape: Shape, scores_of: Funct
 
     `scores_of` is a way to run `model` that looks beneath a final softmax.
     """
-    if heads.parts.has_graph(model) and heads.parts.cut(model):
-        return heads.parts.final_squash(model) in (("sigmoid",) if scores_of else ("sigmoid", "softmax"))
+    has_head = heads.parts.has_graph(model) and heads.parts.cut(model)
+    squash = heads.parts.final_squash(model) if has_head else None
+    if has_head and not (squash == "softmax" and scores_of):
+        return squash in ("sigmoid", "softmax")
     # Logits leave [0, 1] for some of these inputs, which reach far beyond any image.
     noise = generated_images(input_shape)
     for pair in (noise[:2], -noise[2:], 300 * noise[2:], -300 * noise[:2]):
-        outputs = sample_outputs(model, pair, scores_of)
-        scores = np.asarray(tf.cast(scores_in(outputs), tf.float32))
-        if (scores < 0).any() or (scores > 1).any():
+        scores = np.asarray(tf.cast(scores_in(sample_outputs(model, pair, scores_of)), tf.float32))
+        if (scores < 0).any() or (scores > 1).any() or (squash and abs(scores.sum() - 2) > 0.1):
             return False
-    return True
+    # A last layer that is still at zero gives logits too.
+    return bool(np.any(scores_in(sample_outputs(model, noise[:2], scores_of))))
 
 
 def _name(tensor: Tensor, index: int) -> str:

@@ -182,7 +182,7 @@ def _structure(classifier: keras.Model) -> Hashable:
     return (
         tuple(map(id, [*layers, *classifier.weights])),
         tuple(np.asarray(value).tobytes() for layer in scalers for value in (layer.mean, layer.variance)),
-        tuple(graph.is_misread(layer) for layer in layers if isinstance(layer, keras.Model)),
+        tuple(map(graph.is_misread, layers)),
     )
 
 

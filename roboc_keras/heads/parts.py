@@ -28,7 +28,7 @@ def head(classifier: keras.Model) -> keras.Layer:
 def encoder(classifier: keras.Model) -> keras.Model:
     """The model from images to the `(batch, width)` features that enter the head. It shares the weights."""
     model = _required_cut(classifier).encoder()
-    if graph.is_misread(classifier):
+    if any(map(graph.is_misread, classifier._flatten_layers())):
         graph.keep_whole(model)
     return model
 

@@ -186,8 +186,15 @@ def test_the_temperature_changes_the_probabilities_alone(tmp_path):
     assert rk.provenance.Provenance.from_json(loaded.provenance.numpy()) == record
 
 
-@pytest.mark.parametrize("ending", [layers.Activation("sigmoid"), layers.Lambda(tf.sigmoid)])
-def test_sigmoid_outputs_are_served_as_they_are(ending, tmp_path):
+@pytest.mark.parametrize(
+    "ending",
+    [
+        layers.Activation("sigmoid"),
+        layers.Lambda(tf.sigmoid),
+        keras.Sequential([layers.Softmax(), layers.Reshape((3,))]),
+    ],
+)
+def test_outputs_that_are_probabilities_get_no_second_softmax(ending, tmp_path):
     model, images = (
         keras.Sequential([keras.Input((2, 2, 2)), tiny(), ending]),
         np.ones((1, 2, 2, 2), "float32"),
