@@ -83,7 +83,7 @@ def compare_time_to_accuracy(dataset: str, epochs: int, allowance: float, exampl
     theirs = rk.models.strided_cnn(images.shape[1:], head=NamedDense(run.dataset.classes))
     peer, started = TorchTrainer(theirs), time.perf_counter()
     for batch in itertools.cycle(
-        np.array_split(np.random.default_rng(0).permutation(len(images)), run.steps_per_epoch)
+        np.array_split(np.random.default_rng(0).permutation(len(images)), run.schedule.steps_per_epoch)
     ):
         if (done := (time.perf_counter() - started) / (allowance * seconds)) >= 1:
             break

@@ -15,11 +15,11 @@ def measure(budget: Budget) -> Iterator[Row]:
     default = rk.runs.Run(budget.choices()).settings
     unbounded = {"bound_weight": 0.0, "steps": default.steps, "adaptive": False}
     for name, choices in {
-        **{f"full, seed {seed}": {"seed": seed or None} for seed in range(heads.SEEDS)},
+        "default": {},
+        **{f"warm start, seed {seed}": {"seed": seed, "warm_start": True} for seed in range(heads.SEEDS)},
         "no bound term": unbounded,
-        "no warm start": {"warm_start": False},
         "no bound term, no warm start": unbounded | {"warm_start": False},
-        "ordinary head": heads.ordinary(default),
+        "ordinary head": heads.ordinary(default) | {"warm_start": True},
         "no ramp": {"ramp": 0.0},
     }.items():
         try:

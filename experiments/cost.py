@@ -15,12 +15,12 @@ STEPS = 30
 def measure(budget: Budget) -> Iterator[Row]:
     for name, choices in methods.compared(budget).items():
         run = rk.runs.Run(budget.choices(**choices))
-        steps = min(STEPS, run.steps_per_epoch)
+        steps = min(STEPS, run.schedule.steps_per_epoch)
         batches = run.images.batches(run.settings.batch_size, seed=0, epoch=0)
         run.trainer.fit(batches.take(2), shuffle=False, verbose=0)  # Compiles.
         started = time.perf_counter()
         run.trainer.fit(batches.take(steps), shuffle=False, verbose=0)
-        seconds = (time.perf_counter() - started) / steps * run.steps_per_epoch
+        seconds = (time.perf_counter() - started) / steps * run.schedule.steps_per_epoch
         yield {"method": name, "seconds": round(seconds, 1)}
 
 

@@ -7,7 +7,7 @@ from matplotlib.figure import Figure
 import roboc_keras as rk
 from experiments import methods, study
 from experiments.study import Budget, Row
-from roboc_keras.evaluation import paper
+from roboc_keras import threats
 
 MULTIPLES = (0.0, 0.25, 0.5, 0.75, 1.0, 1.25, 1.5)
 """Of the paper's ε in each norm."""
@@ -18,7 +18,7 @@ def measure(budget: Budget) -> Iterator[Row]:
     for name, choices in methods.compared(budget).items():
         trained = budget.trained(**choices)
         for norm in ("linf", "l2", "l1"):
-            epsilon = paper.budget(norm, test.images.shape[-1])
+            epsilon = threats.default_epsilon(norm, test.images.shape[1:])
             balls = [rk.balls.named(norm, round(multiple * epsilon, 6)) for multiple in MULTIPLES]
             for point in trained.score(test, balls, attacks="pgd10").curve:
                 accuracy = study.percent(point.robust_accuracy)

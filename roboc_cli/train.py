@@ -39,23 +39,30 @@ def _define_flags() -> flags.FlagValues:
     text("dataset", "fashion_mnist, fashion_mnist_sample, mnist, a TFDS name, a folder or an .npz.")
     text("data_dir", "Where a named dataset, or its original archives, are kept.")
     text("image_size", "Resize images to this side, or to HEIGHTxWIDTH.")
+    number("max_value", "The pixel value that stands for white, where the files leave it open.")
     count("train_examples", "Train on only this many images.")
     one_of("recipe", "fast paper", "fast (the default) takes minutes; paper is the paper's, to the letter.")
     text("method", "orthogonal (the default), or a baseline: standard, fgsm_at, pgd_at, alp, trades, mmc.")
-    text("model", "strided_cnn, small_cnn, resnet32 (any depth 6n + 2), or a .keras file to go on from.")
+    text("model", "wide_cnn, strided_cnn, small_cnn, resnet32 (any depth 6n + 2), or your .keras file.")
+    text("preprocess", "The pixels that your own model takes: 0,255 or -1,1 or imagenet. By default 0,1.")
+    count("width", "The channels in the middle stage of wide_cnn.")
     number("alpha", "The weight of clean images in the loss. 1 is clean training, and is not robust.", 1.0)
     number("beta", "The weight of the divergence in trades (6), or of the logit pairing in alp (0.5).")
     number("scale", "The length s of the class centres.")
     number("bound_weight", "The part of the robust loss that goes to interval bounds.", 1.0)
-    one_of("norm", "linf l2 l1", "The norm of the threat; linf by default.")
+    text("norm", "The norm of the threat: linf (the default), l2 or l1.")
     text("epsilon", "The radius of the threat, for pixels in [0, 1], such as 0.3 or 8/255.")
     count("steps", "Steps of the training attack.")
     text("step_size", "The length of each, in the units of --epsilon.")
     number("learning_rate", "The peak learning rate.")
     count("epochs", "Passes over the training images. The schedules stretch to fit.")
+    number("minutes", "Fit the whole run to this time, in place of --epochs.")
     count("batch_size", "Images in a step, over all devices together.")
     flags.DEFINE_bool(
-        "augment", None, "Shift and mirror images at random; or --noaugment.", flag_values=values
+        "augment",
+        None,
+        "Shift and mirror images, or --noaugment. By default, what is safe.",
+        flag_values=values,
     )
     count("seed", "Seeds all that is random; 0 by default.", least=0)
     one_of("strategy", "auto single mirrored multi_worker", "auto uses every GPU of this machine.")
@@ -97,8 +104,14 @@ def _choices(values: flags.FlagValues) -> dict[str, Any]:
     }
     if not given.get("dataset"):
         raise ValueError("Say what to train on, such as --dataset=fashion_mnist_sample. See --help.")
-    for name in {"epsilon", "step_size"} & set(given):
-        given[name] = startup.fraction(given[name], name)
+    if "norm" in given:
+        given["norm"] = startup.norm(given["norm"])
+    if "epsilon" in given:
+        given["epsilon"] = startup.epsilon(given["epsilon"], given.get("norm", "linf"))
+    if "step_size" in given:
+        given["step_size"] = startup.fraction(given["step_size"], "step_size")
+    if "preprocess" in given:
+        given["preprocess"] = startup.preprocess(given["preprocess"])
     if "data_dir" in given:
         given["data_dir"] = str(Path(given["data_dir"]).expanduser().resolve())
     if "image_size" in given:

@@ -14,6 +14,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 
 import keras
+import numpy as np
 import tensorflow as tf
 
 from roboc_keras import bounds, forward, heads
@@ -25,16 +26,22 @@ ImageFunction = Callable[[tf.Tensor], tf.Tensor]
 
 @dataclass
 class Network:
-    """A classifier as an objective sees it during one step: in one mode and one precision."""
+    """A classifier as an objective sees it during one step: in one mode and one precision.
+
+    `log_priors` are the logarithms of the classes' relative sizes. Added to the logits in training, they
+    account for the sizes, so that the network itself learns to treat classes alike (Menon et al., 2021).
+    """
 
     classifier: keras.Model
     dtype: str = "float32"
     training: bool = False
+    log_priors: np.ndarray | None = None
     _clean: tuple[tf.Tensor, tf.Tensor] | None = field(default=None, init=False, repr=False)
 
     @cached_property
     def logits(self) -> ImageFunction:
-        return forward.logits(self.classifier, dtype=self.dtype, training=self.training)
+        run = forward.logits(self.classifier, dtype=self.dtype, training=self.training)
+        return lambda images: self.with_priors(run(images))
 
     @cached_property
     def features(self) -> ImageFunction:
@@ -45,6 +52,12 @@ class Network:
     @cached_property
     def head(self) -> keras.Layer:
         return heads.head(self.classifier)
+
+    def with_priors(self, logits: tf.Tensor) -> tf.Tensor:
+        return logits if self.log_priors is None else logits + self.log_priors
+
+    def log_prior(self, labels: tf.Tensor) -> tf.Tensor:
+        return tf.zeros(tf.shape(labels)) if self.log_priors is None else tf.gather(self.log_priors, labels)
 
     def clean_logits(self, images: tf.Tensor) -> tf.Tensor:
         """`logits(images)`, from one pass however many terms ask for it."""
@@ -103,9 +116,9 @@ class Objective:
     ) -> tf.Tensor:
         return self.attack_loss(network, images, labels)(attacked)
 
-    def bound(self, network: Network, margins: tf.Tensor) -> tf.Tensor:
+    def bound(self, network: Network, margins: tf.Tensor, labels: tf.Tensor) -> tf.Tensor:
         """The loss of `margins`, upper bounds of z_k − z_y: here the worst cross-entropy they allow."""
-        return tf.reduce_logsumexp(margins, axis=1)
+        return tf.reduce_logsumexp(network.with_priors(margins), axis=1) - network.log_prior(labels)
 
     def __call__(
         self, network: Network, images: tf.Tensor, attacked: tf.Tensor, labels: tf.Tensor, epsilon: tf.Tensor
@@ -113,7 +126,7 @@ class Objective:
         def bound(images: tf.Tensor, labels: tf.Tensor) -> tf.Tensor:
             lower, upper = tf.maximum(images - epsilon, 0.0), tf.minimum(images + epsilon, 1.0)
             margins = bounds.margin_bounds(network.classifier, lower, upper, labels, dtype=network.dtype)
-            return self.bound(network, margins)
+            return self.bound(network, margins, labels)
 
         loss = _on_share(self.natural_share, lambda x, y: self.natural(network, x, y), images, labels)
         if self.needs_attack:
@@ -146,14 +159,21 @@ class Compactness(_Mixture):
     """α‖f(x) − w_y‖²/P + (1 − α) max ‖f(x′) − w_y‖²/P (Xu, Li and Yang, 2021, Eq. 3.10).
 
     Needs a head of fixed centres, such as `OrthogonalDense`. α = 1 is clean training and runs no attack.
+    With a `cross_entropy_weight` γ, each distance gets γ · (s²/P) · CE(`SHARPNESS` · z/s²) beside it.
     The bound term is (s²/P) · `BOUND_SCALE` · logsumexp(`BOUND_SHARPNESS` · u/s²), for margin bounds u.
     Logits grow with s² and distances with s²/P, so the terms keep their balance whatever the head's size.
     """
 
+    SHARPNESS = 6.0
     BOUND_SCALE = 0.2
     BOUND_SHARPNESS = 12.0
 
     alpha: float = 0.3
+    cross_entropy_weight: float = 0.0
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        _require_weight("cross_entropy_weight", self.cross_entropy_weight)
 
     def check(self, classifier: keras.Model) -> None:
         if not isinstance(head := heads.head(classifier), CenterDense):
@@ -164,15 +184,29 @@ class Compactness(_Mixture):
         super().check(classifier)
 
     def attack_loss(self, network: Network, images: tf.Tensor, labels: tf.Tensor) -> ImageFunction:
-        features = network.features
-        return lambda candidates: center_distance(features(candidates), labels, network.head.kernel)
+        features_of, head = network.features, network.head
+        gap, width = head.scale**2, head.kernel.shape[0]
+
+        def loss_of(candidates: tf.Tensor) -> tf.Tensor:
+            features = features_of(candidates)
+            # A distance has no logits to add priors to, so the images of a small class weigh more.
+            loss = center_distance(features, labels, head.kernel) * tf.exp(-network.log_prior(labels))
+            if self.cross_entropy_weight:
+                logits = network.with_priors(self.SHARPNESS / gap * tf.matmul(features, head.kernel))
+                loss += self.cross_entropy_weight * gap / width * _cross_entropy(logits, labels)
+            return loss
+
+        return loss_of
 
     def natural(self, network: Network, images: tf.Tensor, labels: tf.Tensor) -> tf.Tensor:
+        if self.alpha == 0:
+            return super().natural(network, images, labels)
         return self.alpha * self.attack_loss(network, images, labels)(images)
 
-    def bound(self, network: Network, margins: tf.Tensor) -> tf.Tensor:
+    def bound(self, network: Network, margins: tf.Tensor, labels: tf.Tensor) -> tf.Tensor:
         gap, width = network.head.scale**2, network.head.kernel.shape[0]
-        return gap / width * self.BOUND_SCALE * super().bound(network, self.BOUND_SHARPNESS / gap * margins)
+        sharpened = self.BOUND_SHARPNESS / gap * margins
+        return gap / width * self.BOUND_SCALE * super().bound(network, sharpened, labels)
 
 
 @dataclass(frozen=True)
@@ -195,8 +229,7 @@ class _Paired(Objective):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        if not 0 <= self.beta < math.inf:
-            raise ValueError(f"`beta` must be a finite number, 0 or more, but is {self.beta}.")
+        _require_weight("beta", self.beta)
 
 
 @dataclass(frozen=True)
@@ -260,6 +293,11 @@ def _on_share(
     count = tf.cast(tf.math.ceil(share * tf.cast(batch, tf.float32)), tf.int32)
     loss = loss_of(images[:count], labels[:count]) * tf.cast(batch / count, tf.float32)
     return tf.pad(loss, [[0, batch - count]])
+
+
+def _require_weight(name: str, value: float) -> None:
+    if not 0 <= value < math.inf:
+        raise ValueError(f"`{name}` must be a finite number, 0 or more, but is {value}.")
 
 
 def _require_fraction(name: str, value: float) -> None:

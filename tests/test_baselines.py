@@ -59,8 +59,13 @@ BY_HAND = {
 }
 
 
+PLAIN = {"model": "resnet8"}  # The recipe with no noise, and no term beside the method's own.
+
+
 def assembled(method, **choices):
-    settings = recipes.resolve({"dataset": "any", "method": method, "augment": False} | choices, SHAPE)
+    settings = recipes.resolve(
+        {"dataset": "any", "method": method, "augment": False} | PLAIN | choices, SHAPE
+    )
     keras.utils.set_random_seed(0)
     classifier = linear_classifier(head=recipes.METHODS[method].head(3, 2.0, class_names=None))
     return recipes.build_trainer(settings, classifier, total_steps=100)
@@ -142,7 +147,7 @@ def test_a_baseline_has_no_bound_term_unless_asked(method):
 
 @pytest.mark.parametrize("method", ["alp", "trades"])
 def test_pairing_shows_batch_norm_the_clean_images_once(method):
-    settings = recipes.resolve({"dataset": "any", "method": method, "epsilon": 0.0}, SHAPE)
+    settings = recipes.resolve({"dataset": "any", "method": method, "epsilon": 0.0, "augment": False}, SHAPE)
     norm = keras.layers.BatchNormalization(momentum=0.5)
     classifier = linear_classifier(norm, head=keras.layers.Dense(3))
     images, labels = examples(8)

@@ -1,8 +1,9 @@
 import keras
 import numpy as np
+import pytest
 import tensorflow as tf
 
-from roboc_keras.training import FusedAdamW, MomentumSGD, Trapezoid
+from roboc_keras.training import FusedAdamW, MomentumSGD, Muon, Trapezoid, muon
 
 GRADIENTS = np.random.default_rng(0).normal(size=(3, 5)).astype(np.float32)
 
@@ -36,3 +37,36 @@ def test_fused_adamw_equals_keras_s():
 def test_trapezoid_rises_holds_and_falls():
     rates = Trapezoid(peak=4.0, steps=8, rising_steps=2, falling_steps=4)(np.arange(10))
     np.testing.assert_allclose(rates, [2, 4, 4, 4, 4, 3, 2, 1, 0, 0])
+
+
+def newton_schulz(matrix):
+    """On the singular values, to which each iteration applies the same quintic."""
+    left, values, right = np.linalg.svd(matrix / np.linalg.norm(matrix), full_matrices=False)
+    for _ in range(4):
+        values = 3.4445 * values - 4.775 * values**3 + 2.0315 * values**5
+    return (left * values) @ right
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_orthogonalising_matches_a_plain_reference(seed):
+    random = np.random.default_rng(seed)
+    rows, columns = random.integers(1, 200, 2)
+    matrix = random.normal(size=(rows, columns)) * random.lognormal(0, 2, columns)
+    np.testing.assert_allclose(
+        muon.orthogonalised(np.float32(matrix) * tf.ones([])), newton_schulz(matrix), atol=2e-3
+    )
+    assert not muon.orthogonalised(tf.zeros((rows, columns))).numpy().any()
+
+
+def test_muon_moves_kernels_and_leaves_the_rest_to_adam():
+    gradients = np.random.default_rng(0).normal(size=(3, 2, 2, 3, 4)).astype(np.float32)
+    kernel, bias = keras.Variable(np.ones((2, 2, 3, 4), np.float32)), keras.Variable(np.ones(5, np.float32))
+    optimizer = keras.optimizers.deserialize(keras.optimizers.serialize(Muon(0.1, 0.5, adam_ratio=0.2)))
+    expected, velocity = np.ones((12, 4)), 0
+    for gradient, to_bias in zip(gradients, GRADIENTS, strict=True):
+        optimizer.apply([tf.constant(gradient), tf.constant(to_bias)], [kernel, bias])
+        velocity = 0.9 * velocity + gradient
+        expected = 0.95 * expected - 0.1 * newton_schulz((gradient + 0.9 * velocity).reshape(12, 4))
+    np.testing.assert_allclose(kernel.numpy().reshape(12, 4), expected, atol=1e-4)
+    adam = keras.optimizers.Adam(0.02, beta_2=0.99, epsilon=1e-8)
+    np.testing.assert_allclose(bias.numpy(), after_three_steps(adam), atol=1e-5)

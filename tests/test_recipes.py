@@ -4,6 +4,7 @@ import pytest
 
 import roboc_keras as rk
 from roboc_keras import recipes
+from roboc_keras.recipes.schedule import Schedule
 from roboc_keras.training import MomentumSGD
 from tests.training_support import linear_classifier
 
@@ -54,7 +55,15 @@ def test_a_short_run_keeps_a_gentle_ramp(total_steps, ramp_steps):
 
 @pytest.mark.parametrize(
     ("choices", "message"),
-    [({"epsilon": 8}, "8/255"), ({"method": "best"}, "orthogonal"), ({"learning_rate": 0}, "above 0")],
+    [
+        ({"epsilon": 8}, "8/255"),
+        ({"method": "best"}, "orthogonal"),
+        ({"learning_rate": 0}, "above 0"),
+        ({"minutes": 3, "epochs": 2}, "Give one of them"),
+        ({"preprocess": (0, 255)}, "model of your own"),
+        ({"width": 64}, "wide_cnn"),
+        ({"epoch": 3}, "no setting `epoch`"),
+    ],
 )
 def test_wrong_choices_are_named(choices, message):
     with pytest.raises(ValueError, match=message):
@@ -96,12 +105,78 @@ def test_impossible_networks_are_refused():
 
 
 @pytest.mark.parametrize(
-    ("choices", "relu", "rate"),
-    [({}, True, 0.015), ({"model": "mine.keras"}, False, 0.005), ({"recipe": "paper"}, False, 0.1)],
+    ("choices", "shape", "expected"),
+    [
+        ({}, COLOUR, ("wide_cnn", "muon", 1, False)),
+        ({}, (64, 64, 1), ("wide_cnn", "muon", 1, False)),
+        ({}, GREY, ("strided_cnn", "adamw", 1, False)),
+        ({"method": "pgd_at"}, GREY, ("strided_cnn", "adamw", 2, True)),
+        ({"model": "resnet32"}, COLOUR, ("resnet32", "adamw", 1, True)),
+        ({"model": "mine.keras"}, COLOUR, ("mine.keras", "adamw", 2, False)),
+        ({"bound_weight": 0.3}, COLOUR, ("strided_cnn", "adamw", 1, False)),
+        ({"norm": "l2"}, GREY, ("strided_cnn", "adamw", 7, False)),
+        ({"norm": "l2", "steps": 2}, GREY, ("strided_cnn", "adamw", 2, False)),
+    ],
 )
-def test_only_our_resnets_get_the_settings_tuned_for_them(choices, relu, rate):
-    settings = recipes.resolve({"dataset": "cifar10", **choices}, (32, 32, 3))
-    assert (settings.relu, settings.learning_rate) == (relu, rate)
+def test_the_recipe_follows_the_images_and_the_model(choices, shape, expected):
+    settings = resolved(shape, **choices)
+    assert (settings.model, settings.optimizer, settings.steps, settings.warm_start) == expected
+
+
+def test_resnet32_keeps_the_settings_tuned_for_it():
+    settings = resolved(COLOUR, model="resnet32")
+    assert (settings.relu, settings.learning_rate, settings.epochs, settings.alpha) == (True, 0.015, 30, 0.15)
+
+
+def test_a_store_that_would_not_fit_is_recorded_as_a_cold_attack():
+    facts = recipes.Facts(images=10**6)
+    settings = recipes.resolve({"dataset": "any", "model": "resnet8"}, COLOUR, facts)
+    assert (settings.warm_start, settings.steps) == (False, 7)
+
+
+def test_chosen_attack_steps_give_plain_pgd():
+    default, chosen = resolved(COLOUR), resolved(COLOUR, steps=10)
+    assert (default.noise > 0, default.random_start, default.step_size) == (True, False, 8 / 255)
+    assert (chosen.noise, chosen.random_start, chosen.step_size) == (0, True, 2 / 255)
+
+
+def test_the_schedule_fits_any_number_of_images():
+    seen = []
+    for images in (180, 1000, 3000, 20_000, 48_000, 10**6):
+        settings = recipes.resolve({"dataset": "any"}, COLOUR, recipes.Facts(images=images))
+        schedule = Schedule(settings, images)
+        assert schedule.total_steps >= 500
+        assert 4 <= schedule.total_steps / schedule.validation_interval <= 24
+        seen.append(schedule.examples_after(schedule.total_steps))
+    assert seen == sorted(seen)
+    assert seen[-1] < 5 * 10**6
+
+
+def test_the_name_of_a_folder_does_not_decide_augmentation():
+    facts = recipes.Facts(safe_moves=lambda wanted: rk.training.ShiftAndFlip(1, flip=False))
+    for name in ("cifar_arrows", "arrows"):
+        settings = recipes.resolve({"dataset": name}, COLOUR, facts)
+        assert (settings.augment, settings.shift, settings.mirror) == (True, 1, False)
+    forced = recipes.resolve({"dataset": "arrows", "augment": True}, COLOUR, facts)
+    assert (forced.shift, forced.mirror) == (4, True)
+
+
+@pytest.mark.parametrize("shape", [(16, 16, 3), (28, 28, 1), (96, 128, 3), (224, 224, 3), (512, 512, 1)])
+def test_wide_cnn_reduces_any_image_to_a_small_map(shape):
+    model = rk.models.wide_cnn(shape, classes=1000, width=32)
+    height, width, _ = layers_of(model, keras.layers.Add)[0].output.shape[1:]
+    assert 12**2 <= height * width < 24**2
+    centers = model.layers[-1].kernel.numpy()
+    np.testing.assert_allclose(centers.T @ centers, 100 * np.eye(1000), atol=1e-3)
+
+
+def test_our_networks_are_the_same_under_a_global_channels_first():
+    keras.config.set_image_data_format("channels_first")
+    try:
+        for build in (rk.models.wide_cnn, rk.models.strided_cnn, rk.models.small_cnn):
+            assert layers_of(build((20, 24, 3)), keras.layers.Conv2D)[0].kernel.shape[2] == 3
+    finally:
+        keras.config.set_image_data_format("channels_last")
 
 
 def test_the_relu_resnet_has_features_of_either_sign():

@@ -88,3 +88,36 @@ def test_several_gpus_are_mirrored_without_being_asked(monkeypatch, gpus, replic
     real = tf.config.list_logical_devices
     monkeypatch.setattr(tf.config, "list_logical_devices", lambda kind: real("CPU")[:gpus])
     assert hardware.strategy("auto").num_replicas_in_sync == replicas
+
+
+def after_one_half_precision_step(strategy, optimizer, last_weight):
+    with strategy.scope():
+        trainer = trainer_of(linear_classifier(), None, None, optimizer(), precision="float16")
+        trainer.optimizer.initial_scale = 1024.0
+    trainer.fit(*examples(8), sample_weight=np.r_[np.ones(7), last_weight], shuffle=False, verbose=0)
+    return trainer.classifier
+
+
+@pytest.mark.parametrize("clipping", [{}, {"global_clipnorm": 0.1}, {"clipvalue": 0.01}])
+@pytest.mark.parametrize("last_weight", [1.0, 1e6])
+def test_float16_replicas_make_the_update_of_one_and_skip_an_overflow_on_any(clipping, last_weight):
+    one, two = (
+        after_one_half_precision_step(strategy, lambda: keras.optimizers.SGD(0.5, **clipping), last_weight)
+        for strategy in (tf.distribute.get_strategy(), mirrored(2))
+    )
+    assert_same_weights(one, two, tolerance=1e-3)
+    moved = np.abs(two.get_weights()[0] - linear_classifier().get_weights()[0]).max()
+    assert moved > 0.004 if last_weight == 1 else moved == 0
+
+
+def test_muon_gives_one_update_on_any_number_of_replicas():
+    def trained_with_muon(strategy):
+        with strategy.scope():
+            keras.utils.set_random_seed(0)
+            layers = [keras.Input((4, 4, 1)), keras.layers.Conv2D(4, 2), keras.layers.Flatten()]
+            classifier = keras.Sequential([*layers, rk.OrthogonalDense(3)])
+            trainer = trainer_of(classifier, optimizer=rk.training.Muon(), class_counts=[1, 2, 3])
+        trainer.fit(*examples(16), batch_size=8, verbose=0)
+        return classifier
+
+    assert_same_weights(trained_with_muon(tf.distribute.get_strategy()), trained_with_muon(mirrored(2)), 1e-4)

@@ -12,7 +12,8 @@ import pytest
 import tensorflow as tf
 
 import roboc_keras as rk
-from roboc_keras.runs import Observer, Run, read_config, validation
+from roboc_keras import provenance
+from roboc_keras.runs import Observer, Run, checkpoints, read_config, validation
 from roboc_keras.runs.splits import TrainingSet
 from tests.runs_support import tiny_job, weights_in
 
@@ -67,21 +68,21 @@ def stopped(stopped_original, tmp_path):
 def scripted(monkeypatch):
     """Replace validation's findings by `(pgd, robust)` pairs, one an epoch."""
 
-    def script(*epochs):
-        def measure(classifier, split, ball, step, bounded):
-            pgd, robust = epochs[step // 4 - 1]
-            figures = {"clean": 0.9, "pgd": pgd, "robust": robust, "certified": None}
+    def script(*epochs, start=(0.0, 0.0)):
+        def measure(validator, ball, step):
+            pgd, robust = epochs[step // 4 - 1] if step else start
+            figures = {"clean": 0.9, "one_step": pgd, "pgd": pgd, "robust": robust, "certified": None}
             return {f"val_{name}_accuracy": value for name, value in figures.items()}
 
-        monkeypatch.setattr(validation, "measure", measure)
+        monkeypatch.setattr(validation.Validator, "measure", measure)
 
     return script
 
 
 def test_a_finished_run_holds_all_that_was_promised(unbroken):
     config, history = read_config(unbroken), history_in(unbroken)
-    assert (config["format_version"], config["finished"], config["settings"]["epsilon"]) == (1, True, 0.1)
-    assert [row["epoch"] for row in history] == [1, 2, 3]
+    assert (config["format_version"], config["finished"], config["settings"]["epsilon"]) == (2, True, 0.1)
+    assert [row["epoch"] for row in history] == [0, 1, 2, 3]
     assert history[-1]["val_clean_accuracy"] > 0.9
     assert history[-1]["val_certified_accuracy"] <= history[-1]["val_robust_accuracy"]
     assert len(list((unbroken / "tensorboard").glob("events.*"))) >= 1
@@ -99,6 +100,7 @@ def test_a_resumed_run_ends_like_an_unbroken_one(job, unbroken, stopped, truncat
     observer = Interrupter()
     Run(job, stopped).train(observer=observer, overwrite=True)
     assert observer.steps == list(range(first_step, 13))
+    assert any("is damaged" in message for message in observer.warnings) == truncated
     np.testing.assert_array_equal(weights_in(stopped), weights_in(unbroken))
     assert history_in(stopped) == [pytest.approx(row, rel=1e-5) for row in history_in(unbroken)]
 
@@ -132,7 +134,7 @@ def test_the_attack_grows_when_the_model_evades_it(job, tmp_path, scripted):
     scripted((0.8, 0.6), (0.3, 0.3), (0.3, 0.3))
     observer = Interrupter()
     Run(job | {"bound_weight": 0.0}, tmp_path).train(observer=observer)
-    assert [row["attack_steps"] for row in history_in(tmp_path)] == [2, 4, 8]
+    assert [row["attack_steps"] for row in history_in(tmp_path)] == [2, 2, 4, 8]
     assert "masked" in observer.warnings[0]
     assert "fell by 30 points" in observer.warnings[1]
 
@@ -153,7 +155,7 @@ def test_other_runs_are_never_replaced_unasked(job, unbroken, stopped, tmp_path)
         checkpoint.write_bytes(b"")
     with pytest.raises(ValueError, match="damaged"):
         Run(job, stopped).train()
-    assert len(history_in(stopped)) == 1
+    assert len(history_in(stopped)) == 2
 
 
 def test_overwrite_replaces_the_run_and_nothing_else(job, stopped, scripted):
@@ -182,7 +184,7 @@ def test_a_collapse_to_one_class_stops_the_run(job):
     classifier = run.trainer.classifier
     classifier.set_weights([np.zeros_like(w) for w in classifier.get_weights()])
     with pytest.raises(validation.TrainingFailed, match="collapsed to one class"):
-        validation.measure(classifier, run.images.validation, rk.Linf(0.1), step=4, bounded=True)
+        validation.Validator(classifier, run.images.validation, True, 64).measure(rk.Linf(0.1), step=4)
     assert run.folder.path == Path(
         "runs/data_fast_linf0.1_alpha0.15_augment1_batch_size64_epochs3_learning_rate0.01_start"
     )
@@ -203,7 +205,8 @@ def test_a_run_stored_in_format_1_resumes(tmp_path, monkeypatch):
     before, observer = history_in(Path("run")), Interrupter()
     Run(read_config("run")["choices"], "run").train(observer=observer)
     assert observer.steps == list(range(7, 13))
-    assert history_in(Path("run"))[:1] == before
+    assert history_in(Path("run"))[0] == before[0] | {"step": 4}
+    assert read_config("run")["settings"]["warm_start"]
     assert history_in(Path("run"))[-1]["val_clean_accuracy"] > 0.9
 
 
@@ -217,3 +220,83 @@ def test_a_newer_format_asks_for_an_upgrade(stopped):
     (stopped / "config.json").write_text(json.dumps(read_config(stopped) | {"format_version": 99}))
     with pytest.raises(ValueError, match="Upgrade"):
         read_config(stopped)
+
+
+def test_a_run_of_format_1_is_found_under_the_name_that_its_defaults_gave_it(tmp_path, monkeypatch):
+    monkeypatch.chdir(shutil.copytree(STORED / "run_v1", tmp_path / "stored"))
+    old = Path(shutil.copytree("run", "runs/data_fast_linf0.1_alpha0.99"))
+    choices = read_config("run")["choices"]
+    run = Run(choices)
+    assert (run.folder.path, run.settings.warm_start, run.settings.balance) == (old, True, False)
+    assert Run(choices | {"seed": 1}).folder.path != old
+
+
+@pytest.mark.parametrize("place", [10, 46, 50])
+def test_a_flipped_bit_in_a_checkpoint_s_index_costs_only_that_checkpoint(job, stopped, place):
+    run, newest = Run(job, stopped), max((stopped / "checkpoints").iterdir())
+    content = bytearray(newest.read_bytes())
+    content[content.rfind(b"PK\x01\x02") + place] ^= 0x40
+    newest.write_bytes(content)
+    warnings = []
+    found = checkpoints.newest_intact(stopped / "checkpoints", run.trainer, warnings.append)
+    assert found == min((stopped / "checkpoints").iterdir()).read_bytes()
+    assert newest.name in warnings[0]
+
+
+@pytest.mark.parametrize("key", ["data_fingerprint", "choices", "finished"])
+def test_a_config_without_a_key_is_called_damaged(job, stopped, key):
+    config = {name: value for name, value in read_config(stopped).items() if name != key}
+    (stopped / "config.json").write_text(json.dumps(config))
+    with pytest.raises(ValueError, match=r"config\.json is damaged"):
+        Run(job, stopped).train()
+
+
+def test_warnings_reach_a_caller_who_gives_no_observer(job, tmp_path, scripted):
+    scripted((0.8, 0.6))
+    with pytest.warns(UserWarning, match="masked"):
+        Run(job | {"bound_weight": 0.0, "epochs": 1}, tmp_path).train()
+
+
+def test_a_model_that_withstands_only_one_step_is_found_out():
+    row = {"epoch": 1, "ramping": 0, "val_certified_accuracy": None, "val_one_step_accuracy": 0.35}
+    honest, evading = ([row | {"val_pgd_accuracy": x, "val_robust_accuracy": x}] for x in (0.22, 0.02))
+    assert validation.evasion(honest, "linf") is None
+    assert "one attack step" in validation.evasion(evading, "linf")
+
+
+def test_the_model_carries_its_threat_and_its_data(unbroken):
+    record = provenance.of(keras.saving.load_model(unbroken / "model.keras"))
+    assert (record.norm, record.epsilon) == ("linf", 0.1)
+    assert record.sketch is not None
+    assert record.temperature != 1
+
+
+def test_a_run_never_ends_worse_than_the_model_it_started_from(job, unbroken, tmp_path, scripted):
+    scripted((0.5, 0.5), (0.55, 0.55), start=(0.6, 0.6))
+    Run(job | {"model": str(unbroken / "model.keras"), "epochs": 2}, tmp_path).train()
+    assert read_config(tmp_path)["best"]["epoch"] == 0
+    np.testing.assert_array_equal(weights_in(tmp_path), weights_in(unbroken))
+
+
+@pytest.mark.parametrize("method", ["orthogonal", "pgd_at"])
+def test_a_headless_backbone_with_another_input_range_trains(job, tmp_path, method):
+    keras.utils.set_random_seed(0)
+    keras.Sequential([keras.Input((6, 6, 3)), keras.layers.Conv2D(8, 3, activation="relu")]).save(
+        tmp_path / "body.keras"
+    )
+    choices = {
+        "model": str(tmp_path / "body.keras"),
+        "preprocess": (-1, 1),
+        "method": method,
+        "learning_rate": 0.05,
+    }
+    run = Run(job | choices | {"bound_weight": 0.0}, tmp_path / "run")
+    assert run.train(observer=Interrupter()).output_shape == (None, 3)
+    assert run.best_row["val_clean_accuracy"] == 1
+    if method == "orthogonal":  # The new head is fitted before the first step.
+        assert run.progress.history[0]["val_clean_accuracy"] == 1
+
+
+def test_the_name_of_an_imagenet_network_is_not_taken_for_one_of_ours(job):
+    with pytest.raises(ValueError, match="resnet50 is the name of an ImageNet network"):
+        Run(job | {"model": "resnet50"})

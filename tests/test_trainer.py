@@ -282,3 +282,37 @@ def test_an_averaging_optimizer_leaves_its_average_in_the_classifier_that_is_sav
     averaged.save(tmp_path / "model.keras")
     assert_same_weights(keras.saving.load_model(tmp_path / "model.keras"), averaged.classifier, tolerance=0)
     assert not np.allclose(plain.classifier.get_weights()[0], averaged.classifier.get_weights()[0])
+
+
+def test_noise_moves_the_ball_that_the_attack_searches():
+    seen = []
+    trainer = trainer_of(
+        linear_classifier(), recording(seen), rk.attacks.FGSM(BALL), compiled={"run_eagerly": True}, noise=2.0
+    )
+    trainer.fit(np.full((64, *SHAPE), 0.5), np.arange(64) % 3, batch_size=64, verbose=0)
+    assert 0.28 < np.abs(seen[0]).max() <= 0.3 + 1e-6
+    assert np.var(seen[0]) == pytest.approx(0.1**2 + 0.2**2 / 3, rel=0.15)
+
+
+def test_class_counts_and_the_cross_entropy_term_match_a_plain_reference():
+    classifier, (images, labels) = linear_classifier(), examples(6)
+    kernel, bias, centers = classifier.get_weights()
+    features, priors = images.reshape(6, -1) @ kernel + bias, np.array([0.1, 0.5, 2.4])
+    distances = np.mean((features - centers.T[labels]) ** 2, axis=1) / priors[labels]
+    odds = priors * np.exp(6 / 4 * features @ centers)
+    entropies = -np.log(odds[np.arange(6), labels] / odds.sum(axis=1))
+    objective = rk.objectives.Compactness(alpha=1, cross_entropy_weight=0.7)
+    history = trainer_of(classifier, objective, class_counts=[10, 50, 240]).fit(images, labels, verbose=0)
+    assert history.history["loss"] == [pytest.approx(np.mean(distances + 0.7 * 4 / 8 * entropies), rel=1e-5)]
+    with pytest.raises(ValueError, match="2 `class_counts` for 3 classes"):
+        trainer_of(classifier, class_counts=[1, 2]).fit(images, labels, verbose=0)
+
+
+@pytest.mark.parametrize("bound_weight", [0.0, 1.0])
+def test_with_class_counts_a_blind_classifier_learns_no_favourite(bound_weight):
+    labels = np.repeat([0, 1, 2], [90, 9, 1])
+    classifier = linear_classifier(head=keras.layers.Dense(3))
+    objective = rk.objectives.CrossEntropy(bound_weight=bound_weight)
+    trainer = trainer_of(classifier, objective, rk.attacks.PGD(rk.Linf(0), 1), class_counts=[90, 9, 1])
+    trainer.fit(np.zeros((100, *SHAPE)), labels, batch_size=100, epochs=5, verbose=0)
+    assert np.ptp(classifier(np.zeros((1, *SHAPE)))) < 1e-4

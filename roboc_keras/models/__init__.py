@@ -3,5 +3,6 @@
 from roboc_keras.models.convnets import small_cnn, strided_cnn
 from roboc_keras.models.resnets import resnet32
 from roboc_keras.models.shipped import pretrained
+from roboc_keras.models.wide import wide_cnn
 
-__all__ = ["pretrained", "resnet32", "small_cnn", "strided_cnn"]
+__all__ = ["pretrained", "resnet32", "small_cnn", "strided_cnn", "wide_cnn"]

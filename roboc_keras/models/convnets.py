@@ -1,5 +1,6 @@
 """Shallow networks for small images."""
 
+from collections.abc import Callable
 from typing import Any
 
 import keras
@@ -7,7 +8,7 @@ import numpy as np
 from keras import layers
 
 from roboc_keras.layers import OrthogonalDense
-from roboc_keras.models.parts import prelu, require_size
+from roboc_keras.models.parts import CHANNELS_LAST, conv2d, prelu, require_size
 
 FEATURES = 256
 
@@ -29,10 +30,10 @@ def small_cnn(
     """
     require_size("small_cnn", input_shape, 16)
 
-    def activated(layer: type[keras.Layer], *sizes: int) -> list[keras.Layer]:
+    def activated(layer: Callable[..., keras.Layer], *sizes: int) -> list[keras.Layer]:
         if for_bounds:
             return [layer(*sizes, activation="relu", **_gentle_start())]
-        if layer is layers.Conv2D:
+        if layer is conv2d:
             return [layer(*sizes, kernel_initializer="he_normal"), prelu(4)]
         # PyTorch's default for a linear layer, which the paper's results rest on: uniform in ±1/√fan-in.
         start = keras.initializers.VarianceScaling(1 / 3, distribution="uniform")
@@ -40,9 +41,9 @@ def small_cnn(
 
     stack = [keras.Input(input_shape)]
     for filters in (32, 64):
-        stack += [*activated(layers.Conv2D, filters, 3), *activated(layers.Conv2D, filters, 3)]
-        stack += [layers.MaxPooling2D()]
-    stack += [layers.Flatten(), *activated(layers.Dense, 200)]
+        stack += [*activated(conv2d, filters, 3), *activated(conv2d, filters, 3)]
+        stack += [layers.MaxPooling2D(**CHANNELS_LAST)]
+    stack += [layers.Flatten(**CHANNELS_LAST), *activated(layers.Dense, 200)]
     if for_bounds:
         stack += [layers.Dense(FEATURES, **_gentle_start())]
     else:
@@ -66,9 +67,9 @@ def strided_cnn(
     stack = [
         keras.Input(input_shape),
         _pixel_thresholds(input_shape),
-        layers.Conv2D(32, 4, strides=2, padding="same", activation="relu", **_gentle_start()),
-        layers.Conv2D(64, 4, strides=2, padding="same", activation="relu", **_gentle_start()),
-        layers.Flatten(),
+        conv2d(32, 4, strides=2, padding="same", activation="relu", **_gentle_start()),
+        conv2d(64, 4, strides=2, padding="same", activation="relu", **_gentle_start()),
+        layers.Flatten(**CHANNELS_LAST),
         layers.Dense(320, activation="relu", **_gentle_start()),
         layers.Dense(FEATURES, **_gentle_start()),
     ]
@@ -82,7 +83,7 @@ def _pixel_thresholds(input_shape: tuple[int, int, int]) -> keras.Layer:
     get inputs without uncertainty. From a random start the few units of this layer can all die.
     """
     channels = input_shape[-1]
-    layer = layers.Conv2D(4 * channels, 1, activation="relu")
+    layer = conv2d(4 * channels, 1, activation="relu")
     layer.build((None, *input_shape))
     slopes, offsets = [1.0, 1.0, 1.0, -1.0], [0.0, -0.3, -0.6, 0.7]
     layer.set_weights([np.kron(np.eye(channels), slopes)[None, None], np.tile(offsets, channels)])

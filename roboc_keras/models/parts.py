@@ -1,6 +1,12 @@
 """Pieces that the networks share."""
 
+from functools import partial
+
 import keras
+
+CHANNELS_LAST = {"data_format": "channels_last"}
+"""For every layer that has a data format, since Keras's global default may be the other."""
+conv2d = partial(keras.layers.Conv2D, **CHANNELS_LAST)
 
 
 def prelu(rank: int) -> keras.Layer:
@@ -13,3 +19,8 @@ def require_size(name: str, input_shape: tuple[int, int, int], least: int) -> No
         raise ValueError(
             f"{name} needs images of (height, width, channels), at least {least}×{least}, not {input_shape}."
         )
+
+
+def batch_normalization() -> keras.Layer:
+    """Keras's default momentum of 0.99 leaves the statistics far behind the weights in a short run."""
+    return keras.layers.BatchNormalization(momentum=0.9, epsilon=1e-5)

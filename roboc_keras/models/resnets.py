@@ -6,7 +6,7 @@ import keras
 from keras import layers
 
 from roboc_keras.layers import OrthogonalDense
-from roboc_keras.models.parts import prelu, require_size
+from roboc_keras.models.parts import CHANNELS_LAST, batch_normalization, conv2d, prelu, require_size
 
 _COLOUR_MEAN = (0.4914, 0.4824, 0.4467)
 _COLOUR_DEVIATION = (0.2471, 0.2435, 0.2617)
@@ -40,7 +40,7 @@ def resnet32(
     for filters in (16, 32, 64):
         for _ in range(blocks):
             x = _block(activation()(x), filters, activation)
-    features = layers.GlobalAveragePooling2D()(x if relu else activation()(x))
+    features = layers.GlobalAveragePooling2D(**CHANNELS_LAST)(x if relu else activation()(x))
     return keras.Model(images, (head or OrthogonalDense(classes, scale))(features), name=f"resnet{depth}")
 
 
@@ -54,12 +54,11 @@ def _block(x: keras.KerasTensor, filters: int, activation: Callable[[], keras.La
     stride, shortcut = 1, x
     if x.shape[-1] != filters:
         stride = 2
-        shortcut = layers.Conv2D(filters, 1, strides=2, use_bias=False, kernel_initializer="he_normal")(x)
+        shortcut = conv2d(filters, 1, strides=2, use_bias=False, kernel_initializer="he_normal")(x)
     residual = _convolve(activation()(_convolve(x, filters, stride)), filters)
     return layers.Add()([residual, shortcut])
 
 
 def _convolve(x: keras.KerasTensor, filters: int, stride: int = 1) -> keras.KerasTensor:
-    x = layers.Conv2D(filters, 3, stride, padding="same", use_bias=False, kernel_initializer="he_normal")(x)
-    # Keras's default momentum of 0.99 leaves the statistics far behind the weights in a short run.
-    return layers.BatchNormalization(momentum=0.9, epsilon=1e-5)(x)
+    x = conv2d(filters, 3, stride, padding="same", use_bias=False, kernel_initializer="he_normal")(x)
+    return batch_normalization()(x)

@@ -1,57 +1,33 @@
 """From settings to a classifier and a compiled trainer."""
 
-import re
+from collections.abc import Sequence
 from dataclasses import replace
-from pathlib import Path
 
 import keras
 
-from roboc_keras import balls, bounds, heads, models
+from roboc_keras import balls, models
 from roboc_keras.attacks import PGD
 from roboc_keras.data import Dataset
-from roboc_keras.layers import CenterDense
+from roboc_keras.recipes import own_models
 from roboc_keras.recipes.methods import METHODS
-from roboc_keras.recipes.settings import RESNET, Settings
-from roboc_keras.training import AdversarialTrainer, FusedAdamW, MomentumSGD, ShiftAndFlip, Trapezoid
+from roboc_keras.recipes.settings import Settings
+from roboc_keras.training import AdversarialTrainer, FusedAdamW, MomentumSGD, Muon, ShiftAndFlip, Trapezoid
 
-_DEEPEST_FOR_BOUNDS = 8
 _RAMP_STEPS_PER_EPSILON = 500
-
-
-def own_model(model: str | None) -> keras.Model | None:
-    """The user's model if `model` is the path of one, None if it names a network of ours."""
-    if model is None or re.fullmatch(f"strided_cnn|small_cnn|{RESNET}", model):
-        return None
-    if not (model.endswith(".keras") and Path(model).is_file()):
-        raise ValueError(
-            f"The model must be strided_cnn, small_cnn, resnet32 (or another depth 6n + 2) or an existing "
-            f".keras file, not {model!r}."
-        )
-    try:
-        return keras.saving.load_model(model, compile=False)
-    except (TypeError, KeyError, NotImplementedError) as error:
-        raise ValueError(f"{model} cannot be loaded: {str(error).splitlines()[0]}") from error
-
-
-def suits_bounds(model: keras.Model) -> bool:
-    """Intervals widen with every layer, and BatchNorm moves the network that they describe."""
-    weights = [weight.name for weight in model.weights]
-    shallow = weights.count("kernel") <= _DEEPEST_FOR_BOUNDS and "moving_mean" not in weights
-    return shallow and bounds.obstacle(model) is None
 
 
 def build_classifier(settings: Settings, dataset: Dataset) -> keras.Model:
     """A fresh classifier; the same seed gives the same weights."""
     keras.utils.set_random_seed(settings.seed)
     head = METHODS[settings.method].head(dataset.classes, settings.scale, class_names=dataset.class_names)
-    if (model := own_model(settings.model)) is not None:
-        if not isinstance(head, CenterDense) or isinstance(heads.head(model), type(head)):
-            return model
-        return heads.with_orthogonal_head(
-            model, dataset.classes, scale=settings.scale, class_names=dataset.class_names, kind=type(head)
-        )
+    if (model := own_models.load(settings.model, settings.preprocess)) is not None:
+        return own_models.with_head(model, head)
     height, width, channels = dataset.image_shape
     shape = (height, width, channels)
+    if settings.model == "wide_cnn":
+        return models.wide_cnn(
+            shape, head=head, width=settings.width or models.wide.WIDTH, pooling=settings.pooling
+        )
     if settings.model == "strided_cnn":
         return models.strided_cnn(shape, head=head)
     if settings.model == "small_cnn":
@@ -61,7 +37,11 @@ def build_classifier(settings: Settings, dataset: Dataset) -> keras.Model:
 
 
 def build_trainer(
-    settings: Settings, classifier: keras.Model, total_steps: int, precision: str = "float32"
+    settings: Settings,
+    classifier: keras.Model,
+    total_steps: int,
+    precision: str = "float32",
+    class_counts: Sequence[int] | None = None,
 ) -> AdversarialTrainer:
     """A compiled trainer whose schedules span `total_steps` batches."""
     method = METHODS[settings.method]
@@ -75,7 +55,9 @@ def build_trainer(
         PGD(ball, settings.steps, settings.step_size, settings.random_start),
         ramp_steps=_ramp_steps(settings, total_steps),
         warm_start=settings.warm_start,
-        augmentation=ShiftAndFlip() if settings.augment else None,
+        noise=settings.noise,
+        class_counts=class_counts if settings.balance else None,
+        augmentation=ShiftAndFlip(settings.shift, settings.mirror) if settings.augment else None,
         precision=precision,
         seed=settings.seed,
     )
@@ -86,8 +68,8 @@ def build_trainer(
 
 def _ramp_steps(settings: Settings, total_steps: int) -> int:
     """If the box outgrows what a young network has learnt, the bound term switches every unit off."""
-    least = _RAMP_STEPS_PER_EPSILON * settings.epsilon if settings.ramp and settings.bound_weight else 0
-    return round(max(settings.ramp * total_steps, least))
+    fewest = _RAMP_STEPS_PER_EPSILON * settings.epsilon if settings.ramp and settings.bound_weight else 0
+    return round(max(settings.ramp * total_steps, fewest))
 
 
 def _optimizer(settings: Settings, total_steps: int) -> keras.Optimizer:
@@ -97,6 +79,13 @@ def _optimizer(settings: Settings, total_steps: int) -> keras.Optimizer:
             [settings.learning_rate / 10**drops for drops in range(len(settings.rate_drops) + 1)],
         )
         return MomentumSGD(rate, momentum=0.9, l2=settings.weight_decay)
+    if settings.optimizer == "muon":
+        rate = Trapezoid(
+            settings.learning_rate, total_steps, min(50, total_steps // 10), round(0.7 * total_steps)
+        )
+        return Muon(rate, settings.weight_decay)
+    if settings.optimizer != "adamw":
+        raise ValueError(f"`optimizer` must be muon, adamw or sgd, not {settings.optimizer!r}.")
     rate = Trapezoid(settings.learning_rate, total_steps, min(100, total_steps // 10), total_steps // 2)
     optimizer = FusedAdamW(rate, weight_decay=settings.weight_decay, epsilon=1e-8, global_clipnorm=1.0)
     optimizer.exclude_from_weight_decay(var_names=["bias", "alpha", "beta", "gamma"])

@@ -6,7 +6,7 @@ step stands for all of them.
 
 import io
 import json
-import zipfile
+from collections.abc import Callable
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
@@ -25,9 +25,14 @@ class Progress:
     step: int = 0
     seconds: float = 0.0
     epoch_loss: float = 0.0
-    """The sum of the losses of the examples seen so far in the unfinished epoch."""
+    """The sum of the losses of the examples seen since the last validation."""
     history: list[dict[str, Any]] = field(default_factory=list)
-    best_epoch: int = 0
+    best_step: int = 0
+    """The step of the row of `history` whose weights are kept."""
+
+    @property
+    def validated_step(self) -> int:
+        return self.history[-1]["step"] if self.history else 0
 
 
 def save(folder: Path, trainer: AdversarialTrainer, progress: Progress, best: list[np.ndarray]) -> None:
@@ -43,16 +48,18 @@ def save(folder: Path, trainer: AdversarialTrainer, progress: Progress, best: li
         stale.unlink()
 
 
-def newest_intact(folder: Path) -> bytes | None:
-    """The content of the newest checkpoint whose checksums hold, or None if the run has made no step."""
+def newest_intact(folder: Path, trainer: AdversarialTrainer, warn: Callable[[str], None]) -> bytes | None:
+    """The content of the newest checkpoint that reads whole, or None if the run has made no step."""
     paths = _newest_first(folder)
     for path in paths:
         content = path.read_bytes()
         try:
-            if zipfile.ZipFile(io.BytesIO(content)).testzip() is None:
-                return content
-        except (zipfile.BadZipFile, EOFError, ValueError):
-            continue
+            arrays = _arrays(content)
+        except Exception:  # A flipped bit in a zip file can raise almost anything.
+            arrays = {}
+        if _is_whole(arrays, trainer):
+            return content
+        warn(f"The checkpoint {path} is damaged, so the work since the one before it is done again.")
     if any(int(path.stem.removeprefix("step-")) for path in paths):
         raise ValueError(
             f"Every checkpoint in {folder} is damaged. Delete that folder to train from the start."
@@ -60,13 +67,32 @@ def newest_intact(folder: Path) -> bytes | None:
     return None
 
 
-def restore(content: bytes, trainer: AdversarialTrainer) -> tuple[Progress, list[np.ndarray]]:
+def restore(
+    content: bytes, trainer: AdversarialTrainer, steps_per_epoch: int
+) -> tuple[Progress, list[np.ndarray]]:
     """Load a checkpoint into `trainer`, and return its progress and the best weights so far."""
+    arrays = _arrays(content)
+    for name, variable in _variables(trainer).items():
+        variable.assign(arrays[name])
+    progress = json.loads(arrays["progress"].item())
+    if "best_epoch" in progress:  # Format 1 validated after every epoch, and so noted no steps.
+        progress["best_step"] = progress.pop("best_epoch") * steps_per_epoch
+        for row in progress["history"]:
+            row["step"] = row["epoch"] * steps_per_epoch
+    return Progress(**progress), [array for name, array in arrays.items() if name.startswith("best/")]
+
+
+def _arrays(content: bytes) -> dict[str, np.ndarray]:
     with np.load(io.BytesIO(content)) as arrays:
-        for name, variable in _variables(trainer).items():
-            variable.assign(arrays[name])
-        best = [arrays[name] for name in arrays if name.startswith("best/")]
-        return Progress(**json.loads(arrays["progress"].item())), best
+        return dict(arrays)
+
+
+def _is_whole(arrays: dict[str, np.ndarray], trainer: AdversarialTrainer) -> bool:
+    """The file's checksums cover its arrays, but not its list of their names."""
+    needed = {"progress", *_variables(trainer)}
+    if "progress" in arrays and json.loads(arrays["progress"].item())["history"]:
+        needed |= {f"best/{number}" for number in range(len(trainer.classifier.weights))}
+    return needed <= arrays.keys()
 
 
 def _variables(trainer: AdversarialTrainer) -> dict[str, Any]:

@@ -11,24 +11,10 @@ import tensorflow as tf
 
 from roboc_keras import serving
 from roboc_keras.files import acquired_lock, replacing, write_csv, write_json
+from roboc_keras.runs.config import FORMAT_VERSION, read_resumable
 
-FORMAT_VERSION = 1
 _CONTENTS = ("checkpoints", "saved_model", "tensorboard", "history.csv", "model.keras", "config.json")
-
-
-def read_config(folder: str | Path) -> dict[str, Any]:
-    """The `config.json` of a run folder: `format_version`, `finished`, `settings` and more."""
-    path = Path(folder) / "config.json"
-    try:
-        config = json.loads(path.read_bytes())
-        version, _ = int(config["format_version"]), config["settings"]["dataset"]
-    except FileNotFoundError:
-        raise ValueError(f"{folder} is not a run folder: it has no config.json.") from None
-    except (LookupError, TypeError, ValueError):
-        raise ValueError(f"{path} is damaged, or does not describe a training run.") from None
-    if version > FORMAT_VERSION:
-        raise ValueError(f"{path} has format version {version}. Upgrade roboc_keras to open it.")
-    return config
+_PLACES = ("dataset", "data_dir")
 
 
 class RunFolder:
@@ -36,6 +22,18 @@ class RunFolder:
         self.path = path
         self.checkpoints = path / "checkpoints"
         self._lock: filelock.BaseFileLock | None = None
+
+    def unfinished(self, choices: dict[str, Any]) -> dict[str, Any] | None:
+        """The config of the unfinished run here, if it has these choices, wherever its images lay."""
+        try:
+            stored = read_resumable(self.path)
+        except (ValueError, OSError):  # `claim` explains it.
+            return None
+        before, now = (
+            {name: value for name, value in each.items() if name not in _PLACES}
+            for each in (stored["choices"], json.loads(json.dumps(choices, default=str)))
+        )
+        return stored if before == now and not stored["finished"] else None
 
     def claim(self, config: dict[str, Any], overwrite: bool) -> dict[str, Any]:
         """Lock the folder for the run that `config` describes, and return the config to run under.
@@ -49,14 +47,16 @@ class RunFolder:
         config = json.loads(json.dumps({"format_version": FORMAT_VERSION, "finished": False, **config}))
         if any((self.path / name).exists() for name in _CONTENTS):
             try:
-                return self._resumable(config)
+                stored = self._resumable(config)
+                self.write_config(stored)
+                return stored
             except ValueError as objection:
                 if not overwrite:
                     raise ValueError(
                         f"{objection} Choose another --output_dir, or add --overwrite."
                     ) from None
             self.clear()
-        write_json(self.path / "config.json", config)
+        self.write_config(config)
         return config
 
     def release(self) -> None:
@@ -68,6 +68,9 @@ class RunFolder:
         for name in _CONTENTS:
             _remove(self.path / name)
 
+    def write_config(self, config: dict[str, Any]) -> None:
+        write_json(self.path / "config.json", config)
+
     def write_model(self, classifier: keras.Model) -> None:
         with replacing(self.path / "model.keras") as partial:
             classifier.save(partial)
@@ -77,31 +80,27 @@ class RunFolder:
 
     def write_tensorboard(self, row: dict[str, Any]) -> None:
         writer = tf.summary.create_file_writer(str(self.path / "tensorboard"))
-        with writer.as_default(step=row["epoch"]):
+        with writer.as_default(step=row["step"]):
             for name, value in row.items():
-                if name != "epoch" and value is not None:
+                if name != "step" and value is not None:
                     tf.summary.scalar(name, value)
         writer.close()
 
     def finish(self, classifier: keras.Model, config: dict[str, Any]) -> None:
         """Each step can be repeated, and the last one marks the run as finished."""
-        self.write_model(classifier)
         _remove(self.path / "saved_model")
         serving.export(classifier, self.path / "saved_model")
-        write_json(self.path / "config.json", {**config, "finished": True})
+        self.write_config({**config, "finished": True})
 
     def _resumable(self, config: dict[str, Any]) -> dict[str, Any]:
         if not (self.path / "config.json").exists():
             raise ValueError(f"{self.path} holds files that a run would replace.")
-        stored = read_config(self.path)
+        stored = read_resumable(self.path)
         if stored["data_fingerprint"] == config["data_fingerprint"]:  # The same images may have moved.
             for part in ("choices", "settings"):
-                stored[part] |= {
-                    key: config[part][key] for key in ("dataset", "data_dir") if key in config[part]
-                }
+                stored[part] |= {key: config[part][key] for key in _PLACES if key in config[part]}
         before, now = stored["settings"], config["settings"]
         changed = [name for name in now if before.get(name) != now[name]]
-        # Equal choices are the same run even if a later release fills in other defaults.
         if changed and stored["choices"] != config["choices"]:
             difference = ", ".join(
                 f"{name} was {before.get(name)} and is now {now[name]}" for name in changed

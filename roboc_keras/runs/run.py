@@ -4,6 +4,8 @@ import json
 import math
 import threading
 import time
+import warnings
+from collections.abc import Callable
 from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
@@ -11,21 +13,26 @@ from typing import Any
 import keras
 import numpy as np
 
-from roboc_keras import data, heads, inputs, recipes
-from roboc_keras.recipes.assembly import own_model, suits_bounds
-from roboc_keras.recipes.settings import Settings, attack_step
-from roboc_keras.runs import checkpoints, hardware, interruption, validation
+from roboc_keras.data import Dataset
+from roboc_keras.data.names import listed
+from roboc_keras.recipes.choice import attack_step
+from roboc_keras.recipes.schedule import Schedule
+from roboc_keras.recipes.settings import Settings
+from roboc_keras.runs import checkpoints, hardware, interruption, naming, timing, validation
 from roboc_keras.runs.checkpoints import Progress
 from roboc_keras.runs.cluster import Cluster
 from roboc_keras.runs.folder import RunFolder
+from roboc_keras.runs.job import Job, Material
 from roboc_keras.runs.splits import TrainingSet
+from roboc_keras.training import AdversarialTrainer
 
 CHECKPOINT_SECONDS = 60.0
 MOST_ATTACK_STEPS = 16
+_ENOUGH_VALIDATION_IMAGES = 18
 
 
 class Observer:
-    """Hears how a run is going. This one stays silent."""
+    """Hears how a run is going. This one shows only warnings, as Python's own."""
 
     def begun(self, run: "Run") -> None: ...
 
@@ -33,14 +40,16 @@ class Observer:
 
     def validated(self, run: "Run") -> None: ...
 
-    def warned(self, message: str) -> None: ...
+    def warned(self, message: str) -> None:
+        warnings.warn(message, stacklevel=1)
 
 
 class Run:
     """Checks everything and loads the data when it is made; `train` does the slow work.
 
     Args:
-        choices: fields of `recipes.Settings`, with at least `dataset`. The recipe supplies the rest.
+        choices: fields of `recipes.Settings`, with at least `dataset`. The recipe supplies the rest, unless
+            the folder holds an unfinished run with these choices, which keeps its stored settings.
         folder: where the run is kept. By default `runs/`, then a name made of the settings.
         strategy: one of `hardware.STRATEGIES`.
         precision: of training; by default the fastest that the hardware offers.
@@ -56,19 +65,19 @@ class Run:
     ):
         self.cluster = Cluster(hardware.strategy(strategy))
         self.precision = precision or hardware.fastest_precision()
-        model = own_model(choices.get("model"))
-        self.dataset = _load_data(choices, model)
-        self.choices = choices | {"dataset": self.dataset.name}
-        bounded = model is not None and suits_bounds(model)
-        self._assemble(recipes.resolve(self.choices, self.dataset.image_shape, bounded))
-        self.folder = RunFolder(Path(folder) if folder else Path("runs", _name(self.settings, choices)))
+        self.ignored_classes: list[str] = []
+        if not self._take_up_unfinished(choices, folder):
+            self._start_anew(choices, folder)
+        own_file = self.folder.path.resolve() / "model.keras"
         if (
-            model is not None
-            and Path(self.settings.model).resolve() == self.folder.path.resolve() / "model.keras"
+            self.job.material.model is not None
+            and Path(self.settings.model).expanduser().resolve() == own_file
         ):
             raise ValueError(
                 f"The run would replace {self.settings.model}, its own start. Choose another folder."
             )
+        self.progress = Progress(attack_steps=self.settings.steps)
+        self._best: list[np.ndarray] = []
 
     def train(self, *, overwrite: bool = False, observer: Observer | None = None) -> keras.Model:
         """Train to the end and return the best classifier. Raises `KeyboardInterrupt` once it has saved."""
@@ -77,67 +86,118 @@ class Run:
             self._open(overwrite)
             with interruption.deferred() as self._stop_requested:
                 self._observer.begun(self)
-                while len(self.progress.history) < self.settings.epochs:
-                    self._train_epoch()
-                    self._close_epoch()
-            self._snapshot.set_weights(self._best)
+                self._warn_of_small_data()
+                if (
+                    self.job.material.model is not None
+                    and not self.progress.step
+                    and not self.progress.history
+                ):
+                    self._validate()
+                while self.progress.validated_step < self.schedule.total_steps:
+                    self._train_until(self.schedule.next_validation(self.progress.validated_step))
+                    self._validate()
+            self.job.snapshot.set_weights(self._best)
             self.cluster.by_chief(self._finish)
         finally:
             self.folder.release()
-        return self._snapshot
+        return self.job.snapshot
 
     @property
-    def total_steps(self) -> int:
-        return self.steps_per_epoch * self.settings.epochs
+    def settings(self) -> Settings:
+        return self.job.settings
+
+    @property
+    def dataset(self) -> Dataset:
+        return self.job.material.dataset
+
+    @property
+    def images(self) -> TrainingSet:
+        return self.job.images
+
+    @property
+    def trainer(self) -> AdversarialTrainer:
+        return self.job.trainer
+
+    @property
+    def schedule(self) -> Schedule:
+        return self.job.schedule
 
     @property
     def best_row(self) -> validation.Row:
-        return self.progress.history[self.progress.best_epoch - 1]
+        return next(row for row in self.progress.history if row["step"] == self.progress.best_step)
 
-    def _assemble(self, settings: Settings) -> None:
-        self.settings = settings
-        self.images = TrainingSet(self.dataset, settings.train_examples)
-        self.steps_per_epoch = math.ceil(len(self.images) / settings.batch_size)
-        # Validated, saved and exported in place of the distributed model, whose variables need every worker.
-        self._snapshot = recipes.build_classifier(settings, self.dataset)
-        inputs.checked(
-            self.images[np.arange(1)], self.images.labels.max()[None], self._snapshot, allow_uint8=True
-        )
-        with self.cluster.strategy.scope():
-            classifier = recipes.build_classifier(settings, self.dataset)
-            self.trainer = recipes.build_trainer(settings, classifier, self.total_steps, self.precision)
-            self.trainer.optimizer.build(self.trainer.trainable_weights)
-        self.trainer.remember(self.images.shape)
-        self.progress = Progress(attack_steps=settings.steps)
-        self._best: list[np.ndarray] = []
+    def class_name(self, label: int) -> str:
+        return self.dataset.class_names[label] if self.dataset.class_names else str(label)
+
+    def _start_anew(self, choices: dict[str, Any], folder: str | Path | None) -> None:
+        material = Material(choices)
+        self.choices = choices | {"dataset": material.dataset.name}
+        self.job = Job.chosen(self.choices, material, self.cluster.strategy, self.precision)
+        self.folder = RunFolder(Path(folder) if folder else naming.default_folder(self.settings, choices))
+
+    def _take_up_unfinished(self, choices: dict[str, Any], folder: str | Path | None) -> bool:
+        """Equal choices on the same images are the same run, even if today's defaults are others."""
+
+        def unfinished() -> list[tuple[str, dict[str, Any]]]:
+            paths = [Path(folder)] if folder else naming.earlier_folders(choices)
+            return [(str(path), config) for path in paths if (config := RunFolder(path).unfinished(choices))]
+
+        for path, config in self._from_chief(unfinished):
+            place = {"dataset": choices["dataset"], "data_dir": choices.get("data_dir")}
+            material = Material(config["settings"] | place)
+            if not self.cluster.any(material.images.fingerprint() != config["data_fingerprint"]):
+                name = {"dataset": material.dataset.name}
+                settings = Settings.from_json(config["settings"] | place | name)
+                self.choices, self.folder = choices | name, RunFolder(Path(path))
+                self.job = Job(settings, material, self.cluster.strategy, self.precision)
+                return True
+        return False
 
     def _open(self, overwrite: bool) -> None:
-        wanted = {
-            "choices": self.choices,
-            "settings": asdict(self.settings),
-            "data_fingerprint": self.images.fingerprint(),
-        }
-        self._config = json.loads(
-            self.cluster.by_chief(lambda: json.dumps(self.folder.claim(wanted, overwrite)).encode())
-        )
-        if self._config["settings"] != json.loads(json.dumps(wanted["settings"])):
-            self._assemble(Settings(**self._config["settings"]))
-        if self.cluster.any(self._config["data_fingerprint"] != self.images.fingerprint()):
-            raise ValueError("The workers have different training images. Give each the same --dataset.")
         self._stop_requested, self._clock = threading.Event(), time.monotonic()
-        if content := self.cluster.by_chief(lambda: checkpoints.newest_intact(self.folder.checkpoints)):
-            self.progress, self._best = checkpoints.restore(content, self.trainer)
+        fingerprint = self.images.fingerprint()
+        wanted = {"choices": self.choices, "settings": asdict(self.settings), "data_fingerprint": fingerprint}
+        if self.cluster.any(self._from_chief(lambda: fingerprint) != fingerprint):
+            raise ValueError("The workers have different training images. Give each the same --dataset.")
+        if self.job.material.model is not None:
+            self.job.check_own_model()
+        self._config = self._from_chief(lambda: self.folder.claim(wanted, overwrite))
+        if self.settings.minutes and not self.settings.total_steps:
+            settings = timing.fitted(self.job, self.cluster, self._clock, keep_width="width" in self.choices)
+            self.job = Job(settings, self.job.material, self.cluster.strategy, self.precision)
+            self._config["settings"] = asdict(settings)
+            self.cluster.by_chief(lambda: self.folder.write_config(self._config))
+        if content := self.cluster.by_chief(
+            lambda: checkpoints.newest_intact(self.folder.checkpoints, self.trainer, self._warn)
+        ):
+            self.progress, self._best = checkpoints.restore(
+                content, self.trainer, self.schedule.steps_per_epoch
+            )
             self._set_attack_steps(self.progress.attack_steps)
+        elif self.job.material.model is not None:
+            self.job.start_new_head()
         self.cluster.by_chief(self._save)
 
-    def _train_epoch(self) -> None:
-        settings, progress = self.settings, self.progress
-        epoch = len(progress.history)
-        first_step, earlier_loss = progress.step, progress.epoch_loss
-        skipped = first_step - epoch * self.steps_per_epoch
-        remaining = len(self.images) - skipped * settings.batch_size
-        if remaining <= 0:
-            return
+    def _warn_of_small_data(self) -> None:
+        if (count := len(self.images.validation)) < _ENOUGH_VALIDATION_IMAGES:
+            self._warn(
+                f"There are too few images for a useful model: its figures will rest on {count} for "
+                "validation. Collect 200 images or more."
+            )
+
+    def _train_until(self, stop: int) -> None:
+        settings, progress, schedule = self.settings, self.progress, self.schedule
+        while progress.step < stop:
+            epoch, first = divmod(progress.step, schedule.steps_per_epoch)
+            last = min(first + stop - progress.step, schedule.steps_per_epoch)
+            batches = self.images.batches(settings.batch_size, settings.seed, epoch, first, last)
+            callback = keras.callbacks.LambdaCallback(on_train_batch_end=self._after_batch())
+            self.trainer.fit(batches, shuffle=False, verbose=0, callbacks=[callback])
+
+    def _after_batch(self) -> Callable[[int, dict[str, float]], None]:
+        """The callback for one call of `fit`, whose logged loss is the mean since that call began."""
+        progress, examples_after = self.progress, self.schedule.examples_after
+        earlier_examples, earlier_loss = examples_after(progress.step), progress.epoch_loss
 
         def after_batch(_: int, logs: dict[str, float]) -> None:
             progress.step += 1
@@ -145,50 +205,51 @@ class Run:
                 raise validation.TrainingFailed(
                     f"The loss became NaN or infinite at step {progress.step}. Lower --learning_rate."
                 )
-            seen = min((progress.step - first_step) * settings.batch_size, remaining)
-            progress.epoch_loss = earlier_loss + logs["loss"] * seen
+            progress.epoch_loss = earlier_loss + logs["loss"] * (
+                examples_after(progress.step) - earlier_examples
+            )
             self._observer.stepped(self)
             self._pause(due=time.monotonic() - self._clock > CHECKPOINT_SECONDS)
 
-        batches = self.images.batches(settings.batch_size, settings.seed, epoch, skipped)
-        callback = keras.callbacks.LambdaCallback(on_train_batch_end=after_batch)
-        self.trainer.fit(batches, shuffle=False, verbose=0, callbacks=[callback])
+        return after_batch
 
-    def _close_epoch(self) -> None:
+    def _validate(self) -> None:
         progress, weights = self.progress, self.trainer.classifier.get_weights()
-        self._snapshot.set_weights(weights)
-        row = json.loads(self.cluster.by_chief(lambda: json.dumps(self._measure()).encode()))
+        self.job.snapshot.set_weights(weights)
+        row = self._from_chief(self._measure)
         progress.history.append(row)
         progress.epoch_loss = 0.0
-        if not self._best or validation.score(row) >= validation.score(self.best_row):
-            progress.best_epoch, self._best = row["epoch"], weights
-            self.cluster.by_chief(lambda: self.folder.write_model(self._snapshot))
+        if not self._best or validation.replaces_best(row, self.best_row, progress.history[0]):
+            progress.best_step, self._best = row["step"], weights
+            self.cluster.by_chief(self._write_model)
         self._observer.validated(self)
-        if self.trainer.objective.needs_attack and (problem := validation.evasion(progress.history)):
-            if self.settings.adaptive and progress.attack_steps < MOST_ATTACK_STEPS:
-                self._set_attack_steps(min(2 * progress.attack_steps, MOST_ATTACK_STEPS))
-                problem += f" Training goes on with {progress.attack_steps} attack steps."
-            self._observer.warned(problem)
+        if row["step"] and self.trainer.objective.needs_attack:
+            self._answer_evasion()
         self.cluster.by_chief(lambda: self.folder.write_tensorboard(row))
         self._pause(due=True)
 
     def _measure(self) -> validation.Row:
-        progress, trainer = self.progress, self.trainer
-        accuracies = validation.measure(
-            self._snapshot,
-            self.images.validation,
-            trainer.attack.ball,
-            progress.step,
-            trainer.objective.needs_bounds,
-        )
+        progress, trainer, schedule = self.progress, self.trainer, self.schedule
+        examples = schedule.examples_after(progress.step) - schedule.examples_after(progress.validated_step)
+        attack = trainer.cold_attack if trainer.store is None else trainer.attack
         return {
-            "epoch": len(progress.history) + 1,
-            "loss": progress.epoch_loss / len(self.images),
-            **accuracies,
-            "ramping": int(progress.step < trainer.ramp_steps),
-            "attack_steps": progress.attack_steps if trainer.objective.needs_attack else 0,
+            "epoch": schedule.epoch_of(progress.step),
+            "step": progress.step,
+            "loss": progress.epoch_loss / examples if examples else None,
+            **self.job.validator.measure(trainer.attack.ball, progress.step),
+            "ramping": int(0 < progress.step < trainer.ramp_steps),
+            "attack_steps": attack.steps if trainer.objective.needs_attack else 0,
             "seconds": round(progress.seconds + time.monotonic() - self._clock, 1),
         }
+
+    def _answer_evasion(self) -> None:
+        progress = self.progress
+        if problem := validation.evasion(progress.history, self.settings.norm):
+            can_grow = self.settings.adaptive and progress.attack_steps < MOST_ATTACK_STEPS
+            if can_grow and progress.step < self.schedule.total_steps:
+                self._set_attack_steps(min(2 * progress.attack_steps, MOST_ATTACK_STEPS))
+                problem += f" Training goes on with {progress.attack_steps} attack steps."
+            self._warn(problem)
 
     def _set_attack_steps(self, steps: int) -> None:
         self.progress.attack_steps, attack = steps, self.trainer.attack
@@ -215,40 +276,29 @@ class Run:
         if self.progress.history:
             self.folder.write_history(self.progress.history)
 
+    def _write_model(self) -> None:
+        self.job.record_provenance()
+        self.folder.write_model(self.job.snapshot)
+
     def _finish(self) -> None:
+        ignored = self.job.ignored_classes(self.progress.best_step)
+        self.ignored_classes = [self.class_name(label) for label in ignored]
+        if ignored:
+            self._warn(
+                f"The model never predicts {listed(self.ignored_classes)}, even on its training images."
+            )
+        self._write_model()
         result = {
             "best": self.best_row,
+            "ignored_classes": self.ignored_classes,
             "seconds": round(self.progress.seconds, 1),
             "precision": self.precision,
         }
-        self.folder.finish(self._snapshot, self._config | result)
+        self.folder.finish(self.job.snapshot, self._config | result)
 
+    def _from_chief(self, work: Callable[[], Any]) -> Any:
+        return json.loads(self.cluster.by_chief(lambda: json.dumps(work()).encode()))
 
-def _load_data(choices: dict[str, Any], model: keras.Model | None) -> data.Dataset:
-    """The data, at the size and channels and with the class order of the user's model if there is one."""
-    size, channels = choices.get("image_size"), None
-    shape: Any = getattr(model, "input_shape", ())
-    if len(shape) == 4:
-        size, channels = size or (shape[1:3] if all(shape[1:3]) else None), shape[3]
-    dataset = data.load(
-        choices["dataset"],
-        data_dir=choices.get("data_dir"),
-        image_size=size,
-        channels=channels,
-        splits=("train", "validation"),
-    )
-    if model is not None and (names := heads.class_names(model)):
-        return dataset.matched_to(names, len(names))
-    return dataset
-
-
-def _name(settings: Settings, choices: dict[str, Any]) -> str:
-    """Such as `fashion_mnist_fast_linf0.3_alpha0.3`, followed by every other choice that the user made."""
-    parts = [Path(settings.dataset).stem, settings.recipe, f"{settings.norm}{settings.epsilon:.4g}"]
-    parts += [f"{name}{value:g}" for name, value in settings.weights.items()]
-    for name, value in sorted(choices.items()):
-        if name in ("method", "model"):
-            parts.append(Path(value).stem)
-        elif name not in ("dataset", "data_dir", "recipe", "norm", "epsilon", *settings.weights):
-            parts.append(name + "x".join(f"{number:g}" for number in np.ravel(value)))
-    return "_".join(parts)
+    def _warn(self, message: str) -> None:
+        if self.cluster.is_chief:
+            self._observer.warned(message)

@@ -1,66 +1,131 @@
-"""The check after each epoch: a quick robustness estimate, and the ways in which training goes wrong."""
+"""The check between epochs: a quick robustness estimate, and the ways in which training goes wrong."""
 
+from dataclasses import dataclass
 from typing import Any
 
 import keras
 import numpy as np
 
-from roboc_keras.attacks import PGD, Square
+from roboc_keras import bounds
+from roboc_keras.attacks import FGSM, PGD, Attack, Square
 from roboc_keras.attacks.victim import Victim
 from roboc_keras.balls import Ball
 from roboc_keras.data import Split, as_pixels
-from roboc_keras.evaluation import evaluate
+from roboc_keras.training.balance import class_mean, class_means, even_sample
 
 Row = dict[str, Any]
-"""One line of `history.csv`."""
+"""One line of `history.csv`. Its accuracies are means over the classes."""
 
 UNCERTIFIED_IMAGES = 256
 """How many images are attacked where no certificates spare the work."""
+PASSES_PER_ATTACKED_IMAGE = 60
+"""About what an image costs, in forward passes, where half of the images stand."""
 MASKING_GAP = 0.05
 SUDDEN_FALL = 0.15
 _STEPS_TO_LEAVE_CHANCE = 100
+_VALUES_PER_CHUNK = 2**24
 
 
 class TrainingFailed(ArithmeticError):
     """The run cannot yield a useful model, so it stops."""
 
 
-def measure(classifier: keras.Model, split: Split, ball: Ball, step: int, bounded: bool) -> Row:
-    """Accuracies on `split`. Robust means the worst case of short PGD and Square runs."""
-    logits = Victim(classifier, 128).logits(as_pixels(split.images))
-    _require_alive(logits, split.labels, step)
-    attacked = slice(None if bounded else UNCERTIFIED_IMAGES)
-    attacks = [PGD(ball, steps=10, loss="margin", early_stop=True), Square(ball, queries=100)]
-    report = evaluate(classifier, split.images[attacked], split.labels[attacked], ball, attacks=attacks)
-    after_pgd = [stage.robust_accuracy for stage in report.attacks if stage.name == attacks[0].name]
-    return {
-        "val_clean_accuracy": float(np.mean(logits.argmax(axis=1) == split.labels)),
-        "val_pgd_accuracy": after_pgd[0] if after_pgd else report.robust_accuracy,
-        "val_robust_accuracy": report.robust_accuracy,
-        "val_certified_accuracy": report.certified_accuracy if bounded else None,
-    }
+@dataclass(frozen=True)
+class Validator:
+    """Scores the present weights of `classifier` on `split`."""
+
+    classifier: keras.Model
+    split: Split
+    bounded: bool
+    batch_size: int
+
+    @property
+    def attacked(self) -> np.ndarray:
+        return even_sample(self.split.labels, len(self.split) if self.bounded else UNCERTIFIED_IMAGES)
+
+    def logits(self, images: np.ndarray) -> np.ndarray:
+        return outputs(self.classifier, images, self.batch_size)
+
+    def measure(self, ball: Ball, step: int) -> Row:
+        """Robust is the worst case of one attack step, and of short runs of PGD and Square."""
+        labels, logits = self.split.labels, self.logits(self.split.images)
+        _require_alive(logits, labels, step)
+        right, rows = logits.argmax(axis=1) == labels, self.attacked
+        by_class = class_means(right, labels)
+        certified = np.zeros(len(labels), bool)
+        if self.bounded:
+            for chunk in _chunks(self.split.images, len(labels)):
+                pixels = as_pixels(self.split.images[chunk])
+                certified[chunk] = right[chunk] & bounds.certify(
+                    self.classifier, pixels, labels[chunk], ball, batch_size=self.batch_size
+                )
+        row: Row = {"val_clean_accuracy": class_mean(right, labels)}
+        standing = right.copy()
+        for name, each in {
+            "one_step": FGSM(ball),
+            "pgd": PGD(ball, steps=10, loss="margin", early_stop=True),
+            "robust": Square(ball, queries=100),
+        }.items():
+            self._attack(each, rows[standing[rows] & ~certified[rows]], standing)
+            row[f"val_{name}_accuracy"] = class_mean(standing[rows], labels[rows])
+        return row | {
+            "val_certified_accuracy": class_mean(certified, labels) if self.bounded else None,
+            "weakest_class": int(np.nanargmin(by_class)),
+            "weakest_class_accuracy": float(np.nanmin(by_class)),
+        }
+
+    def _attack(self, attack: Attack, rows: np.ndarray, standing: np.ndarray) -> None:
+        for chunk in _chunks(self.split.images, len(rows)):
+            images, labels = as_pixels(self.split.images[rows[chunk]]), self.split.labels[rows[chunk]]
+            found = attack(self.classifier, images, labels, batch_size=self.batch_size)
+            standing[rows[chunk]] = self.logits(found).argmax(axis=1) == labels
 
 
-def score(row: Row) -> tuple[bool, float]:
+def outputs(model: keras.Model, images: np.ndarray, batch_size: int) -> np.ndarray:
+    """Beneath any final softmax, for bytes or floats."""
+    victim = Victim(model, batch_size)
+    return np.concatenate([victim.logits(as_pixels(images[rows])) for rows in _chunks(images, len(images))])
+
+
+def replaces_best(row: Row, best: Row, first: Row) -> bool:
+    """Whether `row` is the better one. It never is if it falls short of a user's model, which is epoch 0."""
+    if first["epoch"] == 0 and _clean_plus_robust(row) < _clean_plus_robust(first):
+        return False
+    return best["epoch"] == 0 or _score(row) >= _score(best)
+
+
+def evasion(history: list[Row], norm: str) -> str | None:
+    """How the last validation shows the model evading its training attack, if it does."""
+    last, robust = history[-1], history[-1]["val_robust_accuracy"]
+    before = history[-2]["val_robust_accuracy"] if len(history) > 1 and history[-2]["epoch"] else 0.0
+    if before - robust > SUDDEN_FALL:
+        return f"Robust accuracy fell by {100 * (before - robust):.0f} points."
+    if last["val_certified_accuracy"] is not None:
+        return None
+    if (gap := last["val_pgd_accuracy"] - robust) > MASKING_GAP:
+        return f"Gradients are masked: random search takes {100 * gap:.0f} points more than PGD."
+    # In L1 a single step is weak on any model, and on the ramp the model has not met the full ε.
+    one_step = last["val_one_step_accuracy"]
+    if norm != "l1" and not last["ramping"] and one_step - robust > max(robust, SUDDEN_FALL):
+        return f"The model withstands one attack step ({one_step:.0%}), but not ten ({robust:.0%})."
+    return None
+
+
+def _clean_plus_robust(row: Row) -> float:
+    return row["val_clean_accuracy"] + row["val_robust_accuracy"]
+
+
+def _score(row: Row) -> tuple[bool, float]:
     """The higher, the better the epoch. Epochs at full ε outrank those on the ramp."""
     robust, certified = row["val_robust_accuracy"], row["val_certified_accuracy"]
-    return not row["ramping"], row["val_clean_accuracy"] + (
-        robust if certified is None else (robust + certified) / 2
-    )
+    unproved = 0 if certified is None else robust - certified
+    return not row["ramping"], _clean_plus_robust(row) - unproved / 2
 
 
-def evasion(history: list[Row]) -> str | None:
-    """How the last epoch shows the model evading its training attack, if it does."""
-    last = history[-1]
-    if (
-        len(history) > 1
-        and (fall := history[-2]["val_robust_accuracy"] - last["val_robust_accuracy"]) > SUDDEN_FALL
-    ):
-        return f"Robust accuracy fell by {100 * fall:.0f} points in one epoch."
-    gap = last["val_pgd_accuracy"] - last["val_robust_accuracy"]
-    if last["val_certified_accuracy"] is None and gap > MASKING_GAP:
-        return f"Gradients are masked: random search takes {100 * gap:.0f} points more than PGD."
-    return None
+def _chunks(images: np.ndarray, count: int) -> list[slice]:
+    """Parts of `count` such images that are small enough to hold as floats."""
+    size = max(_VALUES_PER_CHUNK // images[0].size, 2)
+    return [slice(first, first + size) for first in range(0, count, size)]
 
 
 def _require_alive(logits: np.ndarray, labels: np.ndarray, step: int) -> None:
@@ -68,11 +133,16 @@ def _require_alive(logits: np.ndarray, labels: np.ndarray, step: int) -> None:
         raise TrainingFailed(
             f"The model's outputs are NaN or infinite after step {step}. Lower --learning_rate."
         )
-    predicted = np.unique(logits.argmax(axis=1))
     # A young model may give every image one class; one that ignores its input will not recover.
-    hopeless = step >= _STEPS_TO_LEAVE_CHANCE or (logits == logits[0]).all()
-    if hopeless and len(predicted) == 1 and len(labels) >= 20 and np.mean(labels == predicted[0]) < 0.8:
-        raise TrainingFailed(
-            f"Training collapsed to one class: after step {step} every image is given class {predicted[0]}. "
-            "Lower --epsilon or --learning_rate, or raise --alpha."
-        )
+    dead = len(labels) > 1 and (logits == logits[0]).all()
+    predicted = np.unique(logits.argmax(axis=1))
+    stuck = step >= _STEPS_TO_LEAVE_CHANCE and len(predicted) == 1 and np.sum(labels != predicted[0]) >= 10
+    if step and (dead or stuck):
+        raise collapse(predicted[0], step)
+
+
+def collapse(label: int, step: int) -> TrainingFailed:
+    return TrainingFailed(
+        f"Training collapsed to one class: after step {step} every image is given class {label}. "
+        "Lower --epsilon or --learning_rate, or raise --alpha."
+    )

@@ -23,10 +23,18 @@ class ReplicatedModel(keras.Model):
             raise ValueError("The classifier has no trainable weights on which the objective depends.")
         gradients, weights = map(list, zip(*pairs, strict=True))
         optimizer: Any = getattr(self.optimizer, "inner_optimizer", self.optimizer)
-        if replicas.count() > 1 and (optimizer.clipnorm or optimizer.global_clipnorm or optimizer.clipvalue):
-            # Keras clips each replica's gradient and then sums, so the update would depend on their number.
-            clipped = optimizer._clip_gradients(replicas.total(gradients))
-            gradients = [gradient / replicas.count() for gradient in clipped]
+        clips = optimizer.clipnorm or optimizer.global_clipnorm or optimizer.clipvalue
+        if replicas.count() > 1 and (clips or optimizer is not self.optimizer):
+            # Keras clips each replica's gradient before it sums them, and looks for an overflow on the first
+            # replica alone. So each gets an equal part of the sum, which is clipped at its true scale.
+            scale = self.optimizer.scale_loss(tf.ones([]))
+            summed = replicas.total([tf.convert_to_tensor(gradient) for gradient in gradients])
+            clipped = optimizer._clip_gradients([gradient / scale for gradient in summed])
+            # Clipping by value would hide an overflow, which 0 · ∞ = NaN keeps in sight.
+            gradients = [
+                part * (scale / replicas.count()) + 0 * whole
+                for part, whole in zip(clipped, summed, strict=True)
+            ]
         self.optimizer.apply(gradients, weights)
 
     def _reducible(self, logs: dict[str, tf.Tensor]) -> dict[str, tf.Tensor]:

@@ -1,6 +1,6 @@
 """Adversarial training as an ordinary Keras model."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -13,15 +13,13 @@ from roboc_keras.attacks.pgd import even_step
 from roboc_keras.balls import Linf
 from roboc_keras.objectives import ImageFunction, Network, Objective
 from roboc_keras.per_example import in_range
-from roboc_keras.training import replicas
+from roboc_keras.training import balance, replicas
 from roboc_keras.training.augmentation import ShiftAndFlip
 from roboc_keras.training.batches import indexed_batches
 from roboc_keras.training.replicated_model import ReplicatedModel
-from roboc_keras.training.warm_start import PerturbationStore
+from roboc_keras.training.warm_start import COLD_STEPS, PerturbationStore
 
 PRECISIONS = ("float32", "bfloat16", "float16")
-COLD_STEPS = 7
-"""The fewest steps of an attack that was meant to start warm and cannot."""
 RESTART_SHARE = 0.3
 """The share of warm starts that begin afresh, so that no image is stuck with a stale perturbation."""
 
@@ -39,6 +37,9 @@ class AdversarialTrainer(ReplicatedModel):
         ramp_steps: ε grows quadratically from zero over this many optimizer steps.
         warm_start: start each image's attack from its last perturbation. This needs arrays, an Linf ball
             and at most 2³⁰ pixel values in all; otherwise attacks start cold, with at least `COLD_STEPS`.
+        noise: first move each image by uniform noise of this many ε, and attack the ball around that. With
+            `FGSM` this is N-FGSM (de Jorge et al., 2022), which a network evades far less easily.
+        class_counts: the number of training images of each class, to learn uneven classes alike.
         augmentation: applied to every training batch before the attack.
         precision: the arithmetic of training. Weights, logits and perturbations stay float32.
         seed: of the random starts, augmentation, dropout and the order of arrays.
@@ -52,6 +53,8 @@ class AdversarialTrainer(ReplicatedModel):
         *,
         ramp_steps: int = 0,
         warm_start: bool = False,
+        noise: float = 0.0,
+        class_counts: Sequence[int] | None = None,
         augmentation: ShiftAndFlip | None = None,
         precision: str = "float32",
         seed: int = 0,
@@ -68,16 +71,27 @@ class AdversarialTrainer(ReplicatedModel):
             raise ValueError(f"`precision` must be one of {', '.join(PRECISIONS)}, not {precision!r}.")
         if objective.needs_bounds and not isinstance(attack.ball, Linf):
             raise ValueError(f"A bound weight above 0 needs an Linf ball, not {attack.ball}.")
+        if noise and (warm_start or not noise > 0):
+            raise ValueError(f"`noise` must be 0 or more, and 0 with a warm start, but is {noise}.")
         # Float32 whatever the global policy, or Keras would round the images on their way in.
         super().__init__(dtype="float32", **kwargs)
         self.classifier, self.objective, self.attack = classifier, objective, attack
         self.ramp_steps, self.warm_start, self.augmentation = ramp_steps, warm_start, augmentation
-        self.precision, self.seed = precision, seed
+        self.noise, self.precision, self.seed = noise, precision, seed
+        self.log_priors = None if class_counts is None else balance.log_priors(class_counts)
         self.store: PerturbationStore | None = None
         self.clean_accuracy = keras.metrics.SparseCategoricalAccuracy(name="clean_accuracy")
         self.attacked_accuracy = keras.metrics.SparseCategoricalAccuracy(name="attacked_accuracy")
         if classifier.built:
             objective.check(classifier)
+
+    @property
+    def cold_attack(self) -> PGD:
+        """The attack on images that have no stored perturbation."""
+        attack = self.attack
+        if self.warm_start and attack.steps < COLD_STEPS:
+            return replace(attack, steps=COLD_STEPS, step_size=even_step(attack.ball.epsilon, COLD_STEPS))
+        return attack
 
     def call(self, images: Any, training: bool = False) -> tf.Tensor:
         return self.classifier(_split_indices(images)[0], training=training)
@@ -111,7 +125,7 @@ class AdversarialTrainer(ReplicatedModel):
         elif isinstance(held_out := kwargs.get("validation_data"), tuple | list):
             inputs.checked(held_out[0], held_out[1], self.classifier)
         images, labels, weights = arrays
-        self.remember(images.shape)
+        self.prepare_warm_starts(images.shape)
         order = tf.data.Dataset.range(len(images))
         if kwargs.pop("shuffle", True):
             order = order.shuffle(len(images), seed=self.seed)
@@ -119,7 +133,7 @@ class AdversarialTrainer(ReplicatedModel):
         batches = indexed_batches(images, labels, order, batch_size or 32, weights)
         return super().fit(batches, None, None, *args, shuffle=False, **kwargs)
 
-    def remember(self, shape: tuple[int, ...]) -> None:
+    def prepare_warm_starts(self, shape: tuple[int, ...]) -> None:
         """Make room for the warm starts of a training set of this shape, where they apply."""
         if self.store is not None and self.store.shape == tuple(shape):
             return
@@ -151,7 +165,7 @@ class AdversarialTrainer(ReplicatedModel):
             attacked = self._attack_cold(images, labels, radius, attack_seed, self.precision)
 
         with tf.GradientTape() as tape:
-            network = Network(self.classifier, self.precision, training=True)
+            network = Network(self.classifier, self.precision, True, self.log_priors)
             losses = self.objective(network, images, attacked, labels, radius * self.attack.ball.epsilon)
             losses = weights * losses + sum(self.classifier.losses)
             # Dividing by the whole batch keeps the update the same however unevenly replicas share it.
@@ -211,10 +225,16 @@ class AdversarialTrainer(ReplicatedModel):
             with tf.init_scope():
                 self.classifier(keras.KerasTensor((None, *shape[1:])))
         self.objective.check(self.classifier)
+        if self.log_priors is not None:
+            with tf.init_scope():
+                classes = inputs.class_count(self.classifier, tuple(shape[1:]))
+            if classes != len(self.log_priors):
+                raise ValueError(f"There are {len(self.log_priors)} `class_counts` for {classes} classes.")
 
     def _attack_loss(self, images: tf.Tensor, labels: tf.Tensor, precision: str) -> ImageFunction:
         # Inference mode, or the attack would shift the BatchNorm statistics.
-        loss_of = self.objective.attack_loss(Network(self.classifier, precision), images, labels)
+        network = Network(self.classifier, precision, log_priors=self.log_priors)
+        loss_of = self.objective.attack_loss(network, images, labels)
         # Attacks follow only the gradient's direction, so it is free to keep it above float16's floor.
         return (lambda candidates: 256.0 * loss_of(candidates)) if precision == "float16" else loss_of
 
@@ -223,10 +243,12 @@ class AdversarialTrainer(ReplicatedModel):
     ) -> tf.Tensor:
         if not self.objective.needs_attack:
             return images
-        attack = self.attack
-        if self.warm_start and attack.steps < COLD_STEPS:
-            attack = replace(attack, steps=COLD_STEPS, step_size=even_step(attack.ball.epsilon, COLD_STEPS))
-        return attack.maximise(self._attack_loss(images, labels, precision), images, seed=seed, radius=radius)
+        attack, loss_of = self.cold_attack, self._attack_loss(images, labels, precision)
+        if self.noise:
+            noise_seed, seed = tf.unstack(tf.random.split(seed))
+            around = replace(attack.ball, epsilon=self.noise * radius * attack.ball.epsilon)
+            images = around.random_start(images, noise_seed)
+        return attack.maximise(loss_of, images, seed=seed, radius=radius)
 
     def _attack_warm(
         self,

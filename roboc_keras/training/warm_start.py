@@ -7,6 +7,8 @@ import tensorflow as tf
 from roboc_keras.training import replicas
 
 MAX_BYTES = 1 << 30
+COLD_STEPS = 7
+"""The steps of an attack that was meant to start warm and cannot."""
 _LEVELS = 127.0
 
 

@@ -1,0 +1,101 @@
+"""Every recipe, as a named value. `choice` picks one for a run."""
+
+from dataclasses import dataclass, replace
+
+from roboc_keras.recipes.settings import Hyperparameters
+
+
+@dataclass(frozen=True, kw_only=True)
+class Recipe(Hyperparameters):
+    step_in_epsilons: float | None = None
+    """The length of an attack step. None lets the steps just cross the ball."""
+
+
+# Xu, Li and Yang (2021) have one column of settings for MNIST and Fashion-MNIST, and one for CIFAR.
+PAPER_GREY = Recipe(
+    model="small_cnn",
+    alpha=0.3,
+    steps=40,
+    step_in_epsilons=1 / 30,
+    optimizer="sgd",
+    learning_rate=0.1,
+    rate_drops=(35 / 80, 60 / 80, 75 / 80),
+    weight_decay=2e-4,
+    epochs=80,
+)
+PAPER_COLOUR = replace(
+    PAPER_GREY,
+    model="resnet32",
+    alpha=0.15,
+    steps=10,
+    step_in_epsilons=1 / 4,
+    rate_drops=(100 / 180, 150 / 180, 175 / 180),
+    weight_decay=5e-4,
+    epochs=180,
+    augment=True,
+)
+
+SMALL_GREY = Recipe(
+    model="strided_cnn",
+    alpha=0.3,
+    natural_share=0.25,
+    balance=True,
+    steps=2,
+    ramp=0.2,
+    warm_start=True,
+    adaptive=True,
+    optimizer="adamw",
+    learning_rate=2e-3,
+    weight_decay=0.02,
+    epochs=40,
+)
+"""For 28×28 grey images, usually `with_bounds`."""
+
+SHALLOW = replace(SMALL_GREY, alpha=0.15, ramp=0.15, learning_rate=5e-3, epochs=30, augment=True)
+"""For `strided_cnn` and `small_cnn` on other images."""
+
+RESNET = replace(SHALLOW, model="resnet32", relu=True, learning_rate=0.015, steps=1)
+
+WIDE = Recipe(
+    model="wide_cnn",
+    width=128,
+    alpha=0.0,
+    cross_entropy_weight=0.5,
+    natural_share=0.25,
+    balance=True,
+    steps=1,
+    random_start=False,
+    noise=1.0,
+    ramp=0.1,
+    adaptive=True,
+    optimizer="muon",
+    learning_rate=0.02,
+    weight_decay=0.05,
+    epochs=24,
+    whole_batches=True,
+    validations=12,
+    augment=True,
+)
+"""For all but small grey images. These are its values for 50,000 images; `sizing` fits them to others."""
+
+GOING_ON = Recipe(
+    model="",
+    alpha=0.15,
+    cross_entropy_weight=0.5,
+    natural_share=0.25,
+    balance=True,
+    steps=2,
+    ramp=0.15,
+    adaptive=True,
+    optimizer="adamw",
+    learning_rate=5e-4,
+    weight_decay=0.02,
+    epochs=10,
+    augment=True,
+)
+"""For a user's model, whose weights are worth keeping."""
+
+
+def with_bounds(recipe: Recipe) -> Recipe:
+    """Nothing can hide from the bound term, so beside it one cold attack step does as well as more."""
+    return replace(recipe, bound_weight=0.3, bound_share=0.5, steps=1, warm_start=False, adaptive=False)

@@ -1,0 +1,73 @@
+"""Muon (Jordan et al., 2024) for convolutional networks."""
+
+from typing import Any
+
+import keras
+import tensorflow as tf
+
+from roboc_keras.training.optimizers import FusedAdamW
+
+_QUINTIC = (3.4445, -4.775, 2.0315)
+_ITERATIONS = 4
+
+
+@keras.saving.register_keras_serializable("roboc_keras")
+class Muon(FusedAdamW):
+    """Moves each 2-D convolution's kernel along its orthogonalised Nesterov momentum, and decays it.
+
+    All other weights get Adam at `adam_ratio` times the rate, and no decay. Keras's own `Muon` takes only
+    matrices, and leaves convolutions to Adam.
+    """
+
+    def __init__(
+        self,
+        learning_rate: Any = 0.02,
+        weight_decay: float = 0.05,
+        momentum: float = 0.9,
+        adam_ratio: float = 0.1,
+        **kwargs: Any,
+    ):
+        super().__init__(learning_rate, weight_decay, **{"beta_2": 0.99, "epsilon": 1e-8} | kwargs)
+        self.momentum, self.adam_ratio = momentum, adam_ratio
+
+    def build(self, variables: list[keras.Variable]) -> None:
+        if not self.built:
+            self.exclude_from_weight_decay([variable for variable in variables if not _is_kernel(variable)])
+            super().build(variables)
+
+    def update_step(self, gradient: tf.Tensor, variable: tf.Variable, learning_rate: tf.Tensor) -> None:
+        if not _is_kernel(variable):
+            return super().update_step(gradient, variable, self.adam_ratio * learning_rate)
+        stored = self._momentums[self._get_variable_index(variable)]
+        velocity = self.momentum * stored + gradient
+        self.assign(stored, velocity)
+        direction = orthogonalised(tf.reshape(gradient + self.momentum * velocity, [-1, variable.shape[-1]]))
+        self.assign_sub(
+            variable, tf.cast(learning_rate, variable.dtype) * tf.reshape(direction, variable.shape)
+        )
+
+    def get_config(self) -> dict[str, Any]:
+        return {**super().get_config(), "momentum": self.momentum, "adam_ratio": self.adam_ratio}
+
+
+def orthogonalised(matrix: tf.Tensor) -> tf.Tensor:
+    """`matrix` with its singular values brought near 1, by Newton-Schulz iteration.
+
+    Each iteration multiplies X by a polynomial of XᵀX. Here the polynomials are multiplied together at the
+    size of that small square, so the tall X is used twice in all, and not twice in each iteration.
+    """
+    if matrix.shape[0] < matrix.shape[1]:
+        return tf.transpose(orthogonalised(tf.transpose(matrix)))
+    matrix *= tf.math.reciprocal_no_nan(tf.norm(matrix))
+    gram = tf.matmul(matrix, matrix, transpose_a=True)
+    a, b, c = _QUINTIC
+    product = None
+    for _ in range(_ITERATIONS):
+        factor = a * tf.eye(matrix.shape[1], dtype=matrix.dtype) + b * gram + c * (gram @ gram)
+        product = factor if product is None else product @ factor
+        gram = factor @ gram @ factor
+    return matrix @ product
+
+
+def _is_kernel(variable: Any) -> bool:
+    return len(variable.shape) == 4
