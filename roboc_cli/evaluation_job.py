@@ -9,10 +9,10 @@ import tensorflow as tf
 
 from roboc_cli.evaluate import PRETRAINED
 from roboc_cli.stored_model import StoredModel
-from roboc_keras import adapters, balls, data, heads, threats
-from roboc_keras.evaluation import Report, arrays, evaluate, loading
+from roboc_keras import adapters, arrays, balls, data, heads, threats
+from roboc_keras.evaluation import Report, evaluate, loading
 from roboc_keras.evaluation.folder import ReportFolder
-from roboc_keras.evaluation.journal import digest
+from roboc_keras.files import digest
 from roboc_keras.inputs import class_count
 from roboc_keras.provenance import Provenance
 

@@ -1,20 +1,49 @@
-"""Writing files so that a crash leaves the old content or the new, never half of either."""
+"""Stored files: writing them atomically, reading them back with their types checked, and hashing content."""
 
 import csv
+import dataclasses
+import hashlib
 import json
 import os
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import filelock
+import msgspec
+import numpy as np
+
+from roboc_keras import arrays
+
+T = TypeVar("T")
+
+
+def digest(*parts: object) -> str:
+    """32 hexadecimal digits of SHA-256. Runs and reports store them, so the result must never change.
+
+    An array counts by its dtype, shape and values, bytes as they are, and anything else by its `repr`.
+    An iterator stands for its items, which are read one at a time.
+    """
+    state = hashlib.sha256()
+    for part in parts:
+        for item in part if isinstance(part, Iterator) else [part]:
+            if isinstance(item, np.ndarray):
+                state.update(f"{item.dtype}{item.shape}".encode())
+                for block in arrays.blocks(item):
+                    state.update(block.data)
+            else:
+                state.update(item if isinstance(item, bytes) else repr(item).encode())
+    return state.hexdigest()[:32]
 
 
 @contextmanager
 def replacing(path: Path) -> Iterator[Path]:
-    """Yield a hidden sibling of `path` to write; it takes the place of `path` if the block succeeds."""
+    """Yield a hidden sibling of `path` to write; it takes the place of `path` if the block succeeds.
+
+    So a crash leaves the old content or the new, never half of either.
+    """
     # The suffix is kept, because Keras and NumPy choose the format by it.
     partial = path.with_name(f".{path.stem}.partial{path.suffix}")
     try:
@@ -31,6 +60,30 @@ def write_json(path: Path, content: Any) -> None:
         # A path that is not UTF-8 holds lone surrogates, whose backslash form is JSON's own escape.
         text = json.dumps(content, indent=2, ensure_ascii=False) + "\n"
         partial.write_text(text, encoding="utf-8", errors="backslashreplace")
+
+
+def read_json(path: Path, newest_format: int, parse: Callable[[dict[str, Any]], T]) -> T:
+    """What `parse` makes of a JSON object with a `format_version`. Raises ValueError if it cannot."""
+    try:
+        content = json.loads(path.read_bytes())
+        if (version := typed(content["format_version"], int)) <= newest_format:
+            return parse(content)
+    except (LookupError, RecursionError, TypeError, ValueError) as error:
+        problem = f"it lacks {error}" if isinstance(error, KeyError) else error
+        raise ValueError(f"{path} is damaged, or was not written by roboc_keras: {problem}") from error
+    raise ValueError(f"{path} has format version {version}. Upgrade roboc_keras to open it.")
+
+
+def typed(content: Any, kind: type[T]) -> T:
+    """Parsed JSON as `kind`, such as a dataclass. Raises ValueError on a wrong type or field."""
+    try:
+        value = msgspec.convert(content, kind)
+    except msgspec.ValidationError as error:
+        raise ValueError(str(error)) from error
+    # msgspec skips unknown fields, so a misspelt one would silently take its default.
+    if dataclasses.is_dataclass(value) and (unknown := content.keys() - vars(value).keys()):
+        raise ValueError(f"Unknown field `{min(unknown)}`")
+    return value
 
 
 def write_csv(path: Path, rows: list[dict[str, Any]]) -> None:

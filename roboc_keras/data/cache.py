@@ -1,6 +1,5 @@
 """Decoded arrays kept on disk and memory-mapped, so that data is decoded once and need not fit in memory."""
 
-import hashlib
 import io
 import itertools
 import os
@@ -17,6 +16,8 @@ import numpy as np
 from filelock import FileLock
 from tqdm import tqdm
 from xxhash import xxh3_64
+
+from roboc_keras.files import digest, replacing
 
 BUDGET_BYTES = 20 * 2**30
 _IN_USE_SECONDS = 3600
@@ -42,7 +43,7 @@ def cached(
             return _mapped(path)
         if path.exists():
             warnings.warn(f"The cache entry {path} was damaged, and is rebuilt from the data.", stacklevel=1)
-        _remove([*folder.glob(f"{family}-*.npy"), *folder.glob("*.partial")])
+        _remove([*folder.glob(f"{family}-*.npy"), *folder.glob("*.partial*")])
         _write(path, rows, chunks())
         return _mapped(path)
 
@@ -54,13 +55,6 @@ def remembered(identity: object, state: object, compute: Callable[[], Any]) -> n
 
 def checksum(array: np.ndarray) -> int:
     return xxh3_64(np.ascontiguousarray(array).data).intdigest()
-
-
-def digest(items: Iterable[object]) -> str:
-    state = hashlib.sha256()
-    for item in items:
-        state.update(ascii(item).encode() + b"\n")
-    return state.hexdigest()[:24]
 
 
 def stamp(path: str | Path) -> tuple[int, ...]:
@@ -112,25 +106,18 @@ def _write(path: Path, rows: int, chunks: Iterator[np.ndarray]) -> None:
     first = next(chunks)
     _make_room(path.parent, rows * first[0].nbytes)
     header = {"descr": first.dtype.str, "fortran_order": False, "shape": (rows, *first.shape[1:])}
-    partial = path.with_suffix(".partial")
     progress = tqdm(total=rows, desc="Decoding", unit=" images", delay=2, leave=False, disable=None)
-    try:
-        # Plain writes: through a memory map, a full disk would be a crash and not an error.
-        with partial.open("wb") as file, progress:
-            np.lib.format.write_array_header_1_0(start := io.BytesIO(), header)
-            file.write(start.getvalue())
-            state = xxh3_64(start.getvalue())
-            for chunk in itertools.chain([first], chunks):
-                content = np.ascontiguousarray(chunk).reshape(-1).view(np.uint8).data
-                file.write(content)
-                state.update(content)
-                progress.update(len(chunk))
-            file.write(state.digest())
-            file.flush()
-            os.fsync(file.fileno())
-        partial.replace(path)
-    finally:
-        partial.unlink(missing_ok=True)
+    # Plain writes: through a memory map, a full disk would be a crash and not an error.
+    with replacing(path) as partial, partial.open("wb") as file, progress:
+        np.lib.format.write_array_header_1_0(start := io.BytesIO(), header)
+        file.write(start.getvalue())
+        state = xxh3_64(start.getvalue())
+        for chunk in itertools.chain([first], chunks):
+            content = np.ascontiguousarray(chunk).reshape(-1).view(np.uint8).data
+            file.write(content)
+            state.update(content)
+            progress.update(len(chunk))
+        file.write(state.digest())
 
 
 def _make_room(folder: Path, needed: int) -> None:

@@ -9,9 +9,10 @@ from functools import cached_property
 from pathlib import Path
 from typing import IO
 
-from roboc_keras.data.cache import digest, stamp
+from roboc_keras.data.cache import stamp
 from roboc_keras.data.images import SUFFIXES, Encoded
 from roboc_keras.data.names import normalised
+from roboc_keras.files import digest
 
 MAX_EXPANSION = 1100  # Deflate cannot pass 1,032.
 MAX_DEPTH = 100

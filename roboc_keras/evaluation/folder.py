@@ -5,9 +5,8 @@ import shutil
 from pathlib import Path
 from typing import Any, Self
 
-from roboc_keras.evaluation.journal import digest
 from roboc_keras.evaluation.report import Report
-from roboc_keras.files import acquired_lock
+from roboc_keras.files import acquired_lock, digest
 
 # The digests say what was evaluated, wherever it is kept now, and a batch size changes only random draws.
 _INCIDENTAL = ("model", "dataset", "batch_size")

@@ -1,6 +1,5 @@
 """Finished pieces of attacks, kept on disk so that a killed evaluation repeats none of them."""
 
-import hashlib
 import time
 import warnings
 from collections.abc import Callable, Iterable
@@ -8,21 +7,8 @@ from pathlib import Path
 
 import numpy as np
 
-from roboc_keras.evaluation import arrays
-from roboc_keras.files import replacing
-
-
-def digest(*parts: object) -> str:
-    """A fingerprint of arrays, and of anything else by its `repr`."""
-    summary = hashlib.sha256()
-    for part in parts:
-        if isinstance(part, np.ndarray):
-            summary.update(f"{part.dtype}{part.shape}".encode())
-            for block in arrays.blocks(part):
-                summary.update(block.data)
-        else:
-            summary.update(repr(part).encode())
-    return summary.hexdigest()[:32]
+from roboc_keras import arrays
+from roboc_keras.files import digest, replacing
 
 
 class Journal:

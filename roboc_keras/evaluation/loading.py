@@ -6,8 +6,8 @@ import keras
 import numpy as np
 
 from roboc_keras.adapters import load_keras
-from roboc_keras.evaluation.journal import digest
 from roboc_keras.evaluation.saved_model import SavedClassifier
+from roboc_keras.files import digest
 
 
 def load_classifier(path: str | Path) -> keras.Model:

@@ -9,7 +9,8 @@ from typing import Any
 
 import numpy as np
 
-from roboc_keras.evaluation import arrays, page, table
+from roboc_keras import arrays
+from roboc_keras.evaluation import page, table
 from roboc_keras.files import replacing, write_json
 
 FORMAT_VERSION = 2

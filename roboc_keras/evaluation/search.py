@@ -6,14 +6,14 @@ from collections.abc import Iterator
 import numpy as np
 import tensorflow as tf
 
-from roboc_keras import bounds
+from roboc_keras import arrays, bounds
 from roboc_keras.attacks import Attack, Square, losses
 from roboc_keras.balls import Ball
 from roboc_keras.data import as_pixels
-from roboc_keras.evaluation import arrays
-from roboc_keras.evaluation.journal import Journal, digest
+from roboc_keras.evaluation.journal import Journal
 from roboc_keras.evaluation.report import Stage
 from roboc_keras.evaluation.subject import Subject, predicted
+from roboc_keras.files import digest
 
 # A chunk is the unit of work that is journalled, and all of the data that an attack ever holds.
 _BATCHES_PER_CHUNK = 4

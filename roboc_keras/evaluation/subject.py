@@ -4,10 +4,9 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from roboc_keras import bounds, forward
+from roboc_keras import arrays, bounds, forward
 from roboc_keras.attacks.victim import Victim
 from roboc_keras.data import as_pixels
-from roboc_keras.evaluation import arrays
 from roboc_keras.evaluation.saved_model import SavedClassifier
 
 USUAL_BATCH = 64

@@ -1,12 +1,12 @@
 """Which images a run trains on, in which order, and which it holds out."""
 
-import hashlib
 import math
 
 import numpy as np
 import tensorflow as tf
 
 from roboc_keras.data import Dataset, Split
+from roboc_keras.files import digest
 from roboc_keras.training.balance import even_sample, rank_in_class
 from roboc_keras.training.batches import indexed_batches
 
@@ -77,10 +77,8 @@ class TrainingSet:
 
     def fingerprint(self) -> str:
         """A digest of every label and of about a thousand images."""
-        digest = hashlib.sha256(self.labels.tobytes())
-        for index in range(0, len(self), max(len(self) // 1000, 1)):
-            digest.update(self._source[self._rows[index]].tobytes())
-        return digest.hexdigest()[:16]
+        rows = self._rows[:: max(len(self) // 1000, 1)]
+        return digest(self.labels.tobytes(), (self._source[row].tobytes() for row in rows))[:16]
 
 
 def _shuffled(split: Split) -> np.ndarray:

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import roboc_keras as rk
-from roboc_keras.evaluation import arrays
+from roboc_keras import arrays
 from roboc_keras.evaluation.subject import Subject
 from tests.evaluation.support import Apply, examples, linear
 
