@@ -21,6 +21,7 @@ NETWORKS = {
     "small_cnn": lambda: rk.models.small_cnn((28, 28, 1)),
     "resnet32": lambda: rk.models.resnet32((32, 32, 3)),
     "resnet32_relu": lambda: rk.models.resnet32((32, 32, 3), relu=True),
+    "wide_cnn": lambda: rk.models.wide_cnn((32, 32, 3)),
     "vgg": vgg,
 }
 

@@ -45,6 +45,12 @@ class TorchCopy(nn.Module):
         self.memory_format = torch.channels_last
         return self.to(memory_format=self.memory_format)
 
+    def copy_into(self, model: keras.Model) -> None:
+        """Give `model`, of which this is a copy, the present weights."""
+        order = {4: (2, 3, 1, 0), 2: (1, 0), 1: (0,)}
+        tensors = [tensor for tensor in self.state_dict().values() if tensor.ndim]
+        model.set_weights([tensor.permute(order[tensor.ndim]).numpy() for tensor in tensors])
+
     def forward(self, images: torch.Tensor) -> torch.Tensor:
         values = {0: images.contiguous(memory_format=self.memory_format)}
         for index, (stage, inputs) in enumerate(zip(self.stages, self.inputs, strict=True)):
@@ -151,9 +157,10 @@ def _convolution(layer: layers.Conv2D) -> list[nn.Module]:
 
 def _activation(layer: keras.Layer) -> list[nn.Module]:
     name = getattr(layer, "activation", keras.activations.linear).__name__
-    if name not in ("linear", "relu"):
+    known = {"linear": [], "relu": [nn.ReLU(inplace=True)], "silu": [nn.SiLU(inplace=True)]}
+    if name not in known:
         raise ValueError(f"There is no PyTorch twin for the activation {name!r} of {layer.name!r}.")
-    return [nn.ReLU(inplace=True)] if name == "relu" else []
+    return known[name]
 
 
 def _holding(module: nn.Module, weight: torch.Tensor, bias: keras.Variable | None = None) -> nn.Module:

@@ -6,6 +6,7 @@ import tempfile
 import time
 from collections.abc import Callable
 from functools import partial
+from typing import Any
 
 import keras
 import numpy as np
@@ -39,11 +40,6 @@ class TorchTrainer:
         loss.backward()
         self.optimizer.step()
 
-    def copy_into(self, model: keras.Model) -> None:
-        """For a network of convolutions and dense layers alone."""
-        order = {4: (2, 3, 1, 0), 2: (1, 0), 1: (0,)}
-        model.set_weights([p.detach().permute(order[p.ndim]).numpy() for p in self.network.parameters()])
-
 
 def our_step(model: keras.Model, images: np.ndarray, labels: np.ndarray) -> Callable[[], object]:
     attack = rk.attacks.PGD(rk.Linf(pgd_step.EPSILON), STEPS, pgd_step.EPSILON / 4)
@@ -71,26 +67,32 @@ def compare_step(name: str, batch_size: int) -> None:
     timing.row(f"PGD{STEPS} training step, {name}, batch {batch_size}", timing.race(jobs, at_least=2))
 
 
-def compare_time_to_accuracy(dataset: str, epochs: int, allowance: float, examples: int) -> None:
-    """Train our default briefly. The peer gets our network and schedules, and `allowance` times as long."""
+def compare_time_to_accuracy(choices: dict[str, Any], allowance: float, examples: int) -> None:
+    """Train our default briefly, and give the peer `allowance` times as long.
+
+    On small grey images it gets our network and schedules. On others it gets ResNet32, the usual choice.
+    """
     with tempfile.TemporaryDirectory() as folder:
-        run = rk.runs.Run({"dataset": dataset, "epochs": epochs}, folder)
+        run = rk.runs.Run(choices, folder)
         started = time.perf_counter()
         ours = run.train()
         seconds = time.perf_counter() - started
 
-    images, settings = run.images, run.settings
-    theirs = rk.models.strided_cnn(images.shape[1:], head=NamedDense(run.dataset.classes))
+    images, head = run.images, NamedDense(run.dataset.classes)
+    if run.settings.model == "strided_cnn":
+        recipe, theirs = run.settings, rk.models.strided_cnn(images.shape[1:], head=head)
+    else:
+        recipe, theirs = rk.recipes.named.RESNET, rk.models.resnet32(images.shape[1:], head=head, relu=True)
     peer, started = TorchTrainer(theirs), time.perf_counter()
     for batch in itertools.cycle(
         np.array_split(np.random.default_rng(0).permutation(len(images)), run.schedule.steps_per_epoch)
     ):
         if (done := (time.perf_counter() - started) / (allowance * seconds)) >= 1:
             break
-        epsilon = settings.epsilon * min(done / settings.ramp, 1) ** 2
-        rate = settings.learning_rate * min(50 * done, 1, 2 * (1 - done))
+        epsilon = run.settings.epsilon * min(done / recipe.ramp, 1) ** 2
+        rate = recipe.learning_rate * min(50 * done, 1, 2 * (1 - done))
         peer.step(rk.data.as_pixels(images[batch]), images.labels[batch], epsilon, rate)
-    peer.copy_into(theirs)
+    peer.network.copy_into(theirs)
 
     held_out = images.validation
     print("\n| Training | Time | Clean | Robust |\n|---|---|---|---|")
@@ -105,15 +107,19 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     default = ["small_cnn:128", "resnet32:128", "vgg:32"]
     parser.add_argument("--cases", nargs="*", default=default, metavar="NETWORK:BATCH")
-    parser.add_argument("--dataset", default="fashion_mnist", help="of 28×28 grey images")
+    parser.add_argument("--dataset", default="fashion_mnist")
+    parser.add_argument("--data_dir")
     parser.add_argument("--epochs", type=int, default=2)
+    parser.add_argument("--minutes", type=float, help="of our training, in place of --epochs")
     parser.add_argument("--allowance", type=float, default=3.0, help="the peer's time, as a multiple of ours")
     parser.add_argument("--examples", type=int, default=500, help="validation images to score")
     options = parser.parse_args()
     timing.header()
     for name, batch_size in (case.split(":") for case in options.cases):
         compare_step(name, int(batch_size))
-    compare_time_to_accuracy(options.dataset, options.epochs, options.allowance, options.examples)
+    length = {"minutes": options.minutes} if options.minutes else {"epochs": options.epochs}
+    choices = {"dataset": options.dataset, "data_dir": options.data_dir, **length}
+    compare_time_to_accuracy(choices, options.allowance, options.examples)
 
 
 if __name__ == "__main__":

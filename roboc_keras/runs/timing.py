@@ -64,7 +64,7 @@ def _time_training(job: Job, cluster: Cluster) -> tuple[float, float]:
     """The seconds that the first step takes, and the median seconds of a later one."""
     marks = [time.monotonic()]
 
-    def after_batch(*_: object) -> None:
+    def after_batch(_: int, logs: object) -> None:
         marks.append(time.monotonic())
         job.trainer.stop_training = cluster.any(len(marks) > 5 and marks[-1] - marks[2] > _TIMED_SECONDS)
 

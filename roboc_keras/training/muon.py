@@ -7,8 +7,8 @@ import tensorflow as tf
 
 from roboc_keras.training.optimizers import FusedAdamW
 
-_QUINTIC = (3.4445, -4.775, 2.0315)
-_ITERATIONS = 4
+QUINTIC = (3.4445, -4.775, 2.0315)
+ITERATIONS = 4
 
 
 @keras.saving.register_keras_serializable("roboc_keras")
@@ -60,9 +60,9 @@ def orthogonalised(matrix: tf.Tensor) -> tf.Tensor:
         return tf.transpose(orthogonalised(tf.transpose(matrix)))
     matrix *= tf.math.reciprocal_no_nan(tf.norm(matrix))
     gram = tf.matmul(matrix, matrix, transpose_a=True)
-    a, b, c = _QUINTIC
+    a, b, c = QUINTIC
     product = None
-    for _ in range(_ITERATIONS):
+    for _ in range(ITERATIONS):
         factor = a * tf.eye(matrix.shape[1], dtype=matrix.dtype) + b * gram + c * (gram @ gram)
         product = factor if product is None else product @ factor
         gram = factor @ gram @ factor

@@ -17,8 +17,9 @@ _TOLERATED_LOSS = 0.1
 def safe_moves(wanted: ShiftAndFlip, images: np.ndarray, labels: np.ndarray) -> ShiftAndFlip:
     """As much of `wanted` as these `images`, floats `(N, height, width, channels)`, show to be harmless."""
     padding = wanted.padding
-    unmoved = _neighbour_accuracy(images, labels, 0)
-    while padding and _neighbour_accuracy(images, labels, padding) < unmoved - _TOLERATED_LOSS:
+    # The second term is twice the largest standard error of an accuracy.
+    enough = _neighbour_accuracy(images, labels, 0) - _TOLERATED_LOSS - 1 / np.sqrt(len(images))
+    while padding and _neighbour_accuracy(images, labels, padding) < enough:
         padding //= 2
     return ShiftAndFlip(padding, wanted.flip and not _has_handedness(_small(images), labels))
 
