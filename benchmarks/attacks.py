@@ -20,7 +20,7 @@ import torch
 from benchmarks import subject, timing
 from benchmarks.peers import from_torch, to_torch, torch_twin
 from roboc_keras import attacks
-from roboc_keras.attacks.victim import BATCH_SIZE
+from roboc_keras.attacks.compiled import BATCH_SIZE
 from roboc_keras.balls import L1, L2, Ball, Linf
 
 Run = Callable[[np.ndarray, np.ndarray], np.ndarray]

@@ -10,7 +10,7 @@ from keras import layers
 
 import roboc_keras as rk
 from roboc_keras import bounds, forward, graph
-from roboc_keras.attacks.victim import Victim
+from roboc_keras.attacks.compiled import CompiledClassifier
 from roboc_keras.forward import lowering
 from roboc_keras.state import restored
 from tests import random_models
@@ -75,7 +75,7 @@ def test_dropout_after_a_fixed_mode_is_random_so_it_is_attacked_and_served_but_n
     assert "training mode" in bounds.obstacle(model)
     assert forward.agrees(model, X)
     assert BALL.contains(X, rk.attacks.PGD(BALL, 2)(model, X, predicted(model))).numpy().all()
-    assert not np.allclose(Victim(model).logits(X), Victim(model).logits(X))
+    assert not np.allclose(CompiledClassifier(model).logits(X), CompiledClassifier(model).logits(X))
     assert list(served(model, tmp_path)) == ["serving_default"]
 
 
@@ -171,10 +171,10 @@ def test_attacks_see_new_normalization_statistics(dtype, tmp_path):
 
     model = adapted_to(X)
     adapted_to(0.2 * X).save_weights(tmp_path / "other.weights.h5")
-    Victim(model).logits(X)
+    CompiledClassifier(model).logits(X)
     traced = tf.function(forward.logits(model), autograph=False).get_concrete_function(X)
     model.load_weights(tmp_path / "other.weights.h5")
-    np.testing.assert_allclose(Victim(model).logits(X), model(X), atol=0.05)
+    np.testing.assert_allclose(CompiledClassifier(model).logits(X), model(X), atol=0.05)
     if dtype == "float32":
         np.testing.assert_allclose(traced(tf.constant(X)), model(X), atol=1e-4)
 
@@ -185,7 +185,7 @@ def test_attacks_see_a_changed_setting_of_a_layer():
     attack(model, X, labels)
     model.layers[0].scale = -1.0
     attack(model, X, labels)
-    np.testing.assert_allclose(Victim(model).logits(X), model(X), atol=1e-5)
+    np.testing.assert_allclose(CompiledClassifier(model).logits(X), model(X), atol=1e-5)
     assert not graph.is_misread(model)
 
 

@@ -23,8 +23,8 @@ from roboc_keras.attacks import (
     DensePGD,
     Square,
     base,
+    compiled,
     losses,
-    victim,
 )
 from roboc_keras.balls import L1, L2, Linf
 from tests.attacks_support import Faulty, assert_valid, exact_distances, lengths, linear, predicted, sample
@@ -68,7 +68,7 @@ def binary():
 
 
 def graph_count(model):
-    return len(victim._GRAPHS[model])
+    return len(compiled._GRAPHS[model])
 
 
 @each(ATTACKS)
@@ -90,9 +90,9 @@ def test_the_finite_entries_of_a_gradient_are_followed_and_the_others_counted(at
     results, counts = [], []
     for factor in (0, np.nan, np.inf):
         model.gradient_factor.assign(np.float32(np.where(broken, factor, 1)))
-        before = victim.Victim(model).nonfinite_gradients
+        before = compiled.CompiledClassifier(model).nonfinite_gradients
         results.append(attack(model, images, labels, batch_size=8))
-        counts.append(victim.Victim(model).nonfinite_gradients - before)
+        counts.append(compiled.CompiledClassifier(model).nonfinite_gradients - before)
     assert counts[0] == 0 < min(counts[1:])
     np.testing.assert_allclose(results[1], results[0], atol=1e-6)
     # An infinite entry still has a sign, which a Linf step follows at no cost to the others.
@@ -310,7 +310,7 @@ def test_a_lone_example_runs_as_a_pair_where_the_batch_size_allows(model, count,
         sizes.append(len(batch["x"]))
         return {"x": 2 * batch["x"]}
 
-    result = victim.Victim(model, batch_size).in_batches(doubled, {"x": np.arange(count)})
+    result = compiled.CompiledClassifier(model, batch_size).in_batches(doubled, {"x": np.arange(count)})
     assert sizes == expected
     np.testing.assert_array_equal(result["x"], 2 * np.arange(count))
 

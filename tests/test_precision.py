@@ -11,7 +11,7 @@ from tensorflow.core.protobuf import saved_model_pb2
 
 import roboc_keras as rk
 from roboc_keras import bounds, forward
-from roboc_keras.attacks import base, victim
+from roboc_keras.attacks import base, compiled
 from roboc_keras.bounds import certificates
 from tests.graph_support import Subclassed, chain, images
 
@@ -35,7 +35,7 @@ def test_attacks_and_certificates_switch_tensor_float_off(monkeypatch):
 
     monkeypatch.setattr(certificates, "_certified", watched(certificates._certified))
     bounds.certify(model, x, [0] * 5, rk.Linf(0.1))
-    victim.Victim(model).in_batches(watched(lambda rows: rows), {"images": x})
+    compiled.CompiledClassifier(model).in_batches(watched(lambda rows: rows), {"images": x})
     assert seen == [False, False]
 
 
@@ -91,7 +91,11 @@ def test_the_batch_shrinks_as_images_and_layers_grow():
 def test_attacks_and_certificates_take_the_batch_that_fits(monkeypatch):
     model, x, sizes = chain(), images(), []
     monkeypatch.setattr(forward, "batch_size", lambda *_: 2)
-    monkeypatch.setattr(base, "Victim", lambda model, size: sizes.append(size) or victim.Victim(model, size))
+    monkeypatch.setattr(
+        base,
+        "CompiledClassifier",
+        lambda model, size: sizes.append(size) or compiled.CompiledClassifier(model, size),
+    )
     monkeypatch.setattr(certificates, "_certified", lambda _, batch, *rest: sizes.append(len(batch)))
     rk.attacks.FGSM(rk.Linf(0.1))(model, x, [0] * 5)
     bounds.certify(model, x, [0] * 5, rk.Linf(0.1))

@@ -21,7 +21,10 @@ PREPROCESS_LAYER = "adapted_pixels"
 
 
 def adapt(
-    model: keras.Model, image_shape: tuple[int, ...] | None = None, preprocess: Preprocess | None = None
+    model: keras.Model,
+    image_shape: tuple[int, ...] | None = None,
+    preprocess: Preprocess | None = None,
+    surrogate: Any = None,
 ) -> keras.Model:
     """`model` as a classifier, from images `(batch, H, W, C)` in [0, 1] to logits.
 
@@ -38,6 +41,8 @@ def adapt(
         len(image_shape) != 3 or any(size is not None and size < 1 for size in image_shape)
     ):
         raise ValueError(f"`image_shape` must be (height, width, channels), but is {image_shape!r}.")
+    if surrogate is not None:
+        raise ValueError("The model has gradients of its own. Leave out `surrogate`.")
     return fitted(model, image_shape, preprocess)
 
 

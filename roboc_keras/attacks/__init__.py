@@ -6,6 +6,7 @@ from roboc_keras.attacks.carlini_wagner import CarliniWagner
 from roboc_keras.attacks.cleverhans import CleverhansFGM, CleverhansPGD
 from roboc_keras.attacks.deepfool import DeepFool
 from roboc_keras.attacks.fab import FAB
+from roboc_keras.attacks.functions import as_attack
 from roboc_keras.attacks.pgd import FGSM, PGD, SLIDE, DensePGD
 from roboc_keras.attacks.square import Square
 
@@ -22,4 +23,5 @@ __all__ = [
     "DeepFool",
     "DensePGD",
     "Square",
+    "as_attack",
 ]

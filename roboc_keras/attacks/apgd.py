@@ -9,9 +9,9 @@ import tensorflow as tf
 
 from roboc_keras.attacks import losses
 from roboc_keras.attacks.base import Attack
+from roboc_keras.attacks.compiled import CompiledClassifier, LogitsOf, Rows
 from roboc_keras.attacks.search import search, select
 from roboc_keras.attacks.survivors import on_survivors
-from roboc_keras.attacks.victim import LogitsOf, Rows, Victim
 from roboc_keras.balls import L1, Ball, sparse_step
 from roboc_keras.per_example import followed, scaled, total
 
@@ -53,7 +53,7 @@ class APGD(Attack):
             return f"apgd-{self.loss}"
         return "apgd-t" if self.loss == "dlr" else f"apgd-t-{self.loss}"
 
-    def _search(self, victim: Victim, rows: Rows, random: np.random.Generator) -> np.ndarray:
+    def _search(self, victim: CompiledClassifier, rows: Rows, random: np.random.Generator) -> np.ndarray:
         run = self._run_l1 if isinstance(self.ball, L1) else self._run
         return on_survivors(
             victim,
@@ -65,7 +65,7 @@ class APGD(Attack):
             samples=self.samples,
         )
 
-    def _run(self, victim: Victim, random: np.random.Generator, rows: Rows) -> np.ndarray:
+    def _run(self, victim: CompiledClassifier, random: np.random.Generator, rows: Rows) -> np.ndarray:
         images, ball = rows["images"], self.ball
         start = rows.get("candidate")
         if start is None:
@@ -86,7 +86,7 @@ class APGD(Attack):
         windows = checkpoint_windows(self.steps)
         return search(victim, _step, rows, self.steps + 1, ball=ball, windows=windows, **self._probing)
 
-    def _run_l1(self, victim: Victim, random: np.random.Generator, rows: Rows) -> np.ndarray:
+    def _run_l1(self, victim: CompiledClassifier, random: np.random.Generator, rows: Rows) -> np.ndarray:
         images = rows["images"]
         best, phases = rows.get("candidate"), [(1, self.steps)]
         if best is None:

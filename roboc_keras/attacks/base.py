@@ -11,7 +11,7 @@ import numpy as np
 
 from roboc_keras import forward
 from roboc_keras.adapters import adapted
-from roboc_keras.attacks.victim import Rows, Victim, require_count
+from roboc_keras.attacks.compiled import CompiledClassifier, Rows, require_count
 from roboc_keras.balls import Ball
 from roboc_keras.inputs import checked
 
@@ -27,6 +27,7 @@ class Attack(abc.ABC):
     ball: Ball
     norms: ClassVar[tuple[str, ...]] = ("linf", "l2", "l1")
     resumes: ClassVar[bool] = False
+    needs_gradients: ClassVar[bool] = True
 
     def __post_init__(self) -> None:
         if not isinstance(self.ball, Ball):
@@ -39,6 +40,13 @@ class Attack(abc.ABC):
     @abc.abstractmethod
     def name(self) -> str:
         """A short label for reports, such as "pgd40"."""
+
+    @property
+    def budget(self) -> str:
+        """The most work spent on one example, in words for reports, such as "9 x 100 steps"."""
+        steps = getattr(self, "steps", 1)
+        runs = max(getattr(self, "targets", 1), 1) * getattr(self, "restarts", 1)
+        return (f"{runs} x " if runs > 1 else "") + (f"{steps} steps" if steps > 1 else "1 step")
 
     def __call__(
         self,
@@ -64,7 +72,7 @@ class Attack(abc.ABC):
         random = np.random.default_rng(seed)
         if batch_size is None:
             batch_size = forward.batch_size(classifier, images.shape[1:])
-        victim = Victim(classifier, batch_size)
+        victim = CompiledClassifier(classifier, batch_size)
         victim.check(images)
         victim.refuse_probabilities(images)
 
@@ -79,7 +87,7 @@ class Attack(abc.ABC):
         return adversarial
 
     @abc.abstractmethod
-    def _search(self, victim: Victim, rows: Rows, random: np.random.Generator) -> np.ndarray:
+    def _search(self, victim: CompiledClassifier, rows: Rows, random: np.random.Generator) -> np.ndarray:
         """Attack one pool: "images", "labels" and, if there is a start, "candidate"."""
 
     def _checked_start(self, start: Any, images: np.ndarray, labels: np.ndarray) -> np.ndarray:

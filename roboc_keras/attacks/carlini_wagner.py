@@ -8,8 +8,8 @@ import tensorflow as tf
 
 from roboc_keras.attacks import losses
 from roboc_keras.attacks.base import Attack
+from roboc_keras.attacks.compiled import CompiledClassifier, LogitsOf, Rows
 from roboc_keras.attacks.search import search, select
-from roboc_keras.attacks.victim import LogitsOf, Rows, Victim
 from roboc_keras.balls import Ball
 from roboc_keras.per_example import finite, followed, scaled, total
 
@@ -37,7 +37,7 @@ class CarliniWagner(Attack):
     def name(self) -> str:
         return "carlini-wagner"
 
-    def _search(self, victim: Victim, rows: Rows, random: np.random.Generator) -> np.ndarray:
+    def _search(self, victim: CompiledClassifier, rows: Rows, random: np.random.Generator) -> np.ndarray:
         images, labels = rows["images"], rows["labels"]
         nearest = np.array(images)
         distance = np.where(losses.fooled(victim.logits(images), labels), 0, np.inf)
@@ -56,7 +56,7 @@ class CarliniWagner(Attack):
         return self.ball.shrink(images, nearest).numpy()
 
     def _round(
-        self, victim: Victim, images: np.ndarray, labels: np.ndarray, weight: np.ndarray
+        self, victim: CompiledClassifier, images: np.ndarray, labels: np.ndarray, weight: np.ndarray
     ) -> np.ndarray:
         """The nearest misclassified point that these weights find, or else the clean image."""
         rows = {"images": images, "labels": labels, "weight": weight.astype(np.float32), "best": images}

@@ -8,8 +8,8 @@ import numpy as np
 import tensorflow as tf
 
 from roboc_keras.attacks.base import Attack
+from roboc_keras.attacks.compiled import CompiledClassifier, LogitsOf, Rows
 from roboc_keras.attacks.pgd import even_step
-from roboc_keras.attacks.victim import LogitsOf, Rows, Victim
 
 
 class _Cleverhans(Attack):
@@ -19,7 +19,7 @@ class _Cleverhans(Attack):
     def _call(self, logits_of: LogitsOf, images: tf.Tensor, **shared: Any) -> tf.Tensor:
         """Hand one batch to cleverhans."""
 
-    def _search(self, victim: Victim, rows: Rows, random: np.random.Generator) -> np.ndarray:
+    def _search(self, victim: CompiledClassifier, rows: Rows, random: np.random.Generator) -> np.ndarray:
         logits_of = victim.differentiable(rows["images"])
         norm = np.inf if self.ball.name == "linf" else 2
 

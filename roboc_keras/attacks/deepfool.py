@@ -8,9 +8,9 @@ import tensorflow as tf
 
 from roboc_keras.attacks import losses
 from roboc_keras.attacks.base import Attack
+from roboc_keras.attacks.compiled import CompiledClassifier, LogitsOf, Rows
 from roboc_keras.attacks.search import search, select
 from roboc_keras.attacks.survivors import wrong_classes
-from roboc_keras.attacks.victim import LogitsOf, Rows, Victim
 from roboc_keras.balls import Ball
 from roboc_keras.per_example import clip, finite, followed, scaled, total
 
@@ -36,7 +36,7 @@ class DeepFool(Attack):
     def name(self) -> str:
         return "deepfool"
 
-    def _search(self, victim: Victim, rows: Rows, random: np.random.Generator) -> np.ndarray:
+    def _search(self, victim: CompiledClassifier, rows: Rows, random: np.random.Generator) -> np.ndarray:
         images = rows["images"]
         rivals = wrong_classes(victim.logits(images), rows["labels"])[:, : self.targets]
         rows |= {"rivals": rivals, "best": images, "travelled": np.zeros_like(images)}

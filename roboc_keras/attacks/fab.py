@@ -7,9 +7,9 @@ import tensorflow as tf
 
 from roboc_keras.attacks import losses
 from roboc_keras.attacks.base import Attack
+from roboc_keras.attacks.compiled import CompiledClassifier, LogitsOf, Rows
 from roboc_keras.attacks.search import search, select
 from roboc_keras.attacks.survivors import on_survivors
-from roboc_keras.attacks.victim import LogitsOf, Rows, Victim
 from roboc_keras.balls import L1, L2, Ball
 from roboc_keras.per_example import clip, filled, finite, flat, followed, scaled, total
 
@@ -34,7 +34,7 @@ class FAB(Attack):
     def name(self) -> str:
         return "fab-t"
 
-    def _search(self, victim: Victim, rows: Rows, random: np.random.Generator) -> np.ndarray:
+    def _search(self, victim: CompiledClassifier, rows: Rows, random: np.random.Generator) -> np.ndarray:
         def run(rows: Rows) -> np.ndarray:
             rows |= {"candidate": rows["images"], "best": rows["images"]}
             return search(victim, _step, rows, self.steps, ball=self.ball)

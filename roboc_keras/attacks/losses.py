@@ -5,7 +5,7 @@ from collections.abc import Callable
 import tensorflow as tf
 
 from roboc_keras.attacks import gradients
-from roboc_keras.attacks.victim import LogitsOf, Rows
+from roboc_keras.attacks.compiled import LogitsOf, Rows
 
 
 def fooled(logits: tf.Tensor, labels: tf.Tensor) -> tf.Tensor:

@@ -9,8 +9,8 @@ import tensorflow as tf
 
 from roboc_keras.attacks import losses
 from roboc_keras.attacks.base import Attack, stateless_seed
+from roboc_keras.attacks.compiled import CompiledClassifier, LogitsOf, Rows
 from roboc_keras.attacks.search import search
-from roboc_keras.attacks.victim import LogitsOf, Rows, Victim
 from roboc_keras.balls import L1, L2, Ball
 from roboc_keras.per_example import followed
 
@@ -84,7 +84,7 @@ class PGD(Attack):
     def _geometry(self) -> Ball:
         return self.ball
 
-    def _search(self, victim: Victim, rows: Rows, random: np.random.Generator) -> np.ndarray:
+    def _search(self, victim: CompiledClassifier, rows: Rows, random: np.random.Generator) -> np.ndarray:
         if self.random_start and "candidate" not in rows:
             rows["candidate"] = self.ball.random_start(rows["images"], stateless_seed(random)).numpy()
         start = rows.setdefault("candidate", rows["images"])

@@ -6,12 +6,14 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from roboc_keras.attacks.victim import LogitsOf, Rows, Victim
+from roboc_keras.attacks.compiled import CompiledClassifier, LogitsOf, Rows
 
 _LONGEST_STRETCH = 100
 
 
-def search(victim: Victim, step: Callable[..., Rows], rows: Rows, passes: int, **settings: Any) -> np.ndarray:
+def search(
+    victim: CompiledClassifier, step: Callable[..., Rows], rows: Rows, passes: int, **settings: Any
+) -> np.ndarray:
     """Repeat `step(logits_of, rows, index, **settings)` up to `passes` times, and return `rows["best"]`.
 
     `step` returns the rows it changes, among them "best" and "done". Once an example is done, its best point

@@ -12,9 +12,9 @@ import tensorflow as tf
 
 from roboc_keras.attacks import losses
 from roboc_keras.attacks.base import Attack, stateless_seed
+from roboc_keras.attacks.compiled import CompiledClassifier, LogitsOf, Rows
 from roboc_keras.attacks.search import search, select
 from roboc_keras.attacks.survivors import on_survivors
-from roboc_keras.attacks.victim import LogitsOf, Rows, Victim
 from roboc_keras.balls import L2, Ball, Linf
 from roboc_keras.per_example import clip, wide
 
@@ -41,6 +41,7 @@ class Square(Attack):
     rescaled: bool = False
     first_query: int = 0
     resumes: ClassVar[bool] = True
+    needs_gradients: ClassVar[bool] = False
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -51,12 +52,16 @@ class Square(Attack):
     def name(self) -> str:
         return "square"
 
-    def _search(self, victim: Victim, rows: Rows, random: np.random.Generator) -> np.ndarray:
+    @property
+    def budget(self) -> str:
+        return f"{self.queries} queries"
+
+    def _search(self, victim: CompiledClassifier, rows: Rows, random: np.random.Generator) -> np.ndarray:
         return on_survivors(
             victim, rows, functools.partial(self._run, victim, random), restarts=self.restarts
         )
 
-    def _run(self, victim: Victim, random: np.random.Generator, rows: Rows) -> np.ndarray:
+    def _run(self, victim: CompiledClassifier, random: np.random.Generator, rows: Rows) -> np.ndarray:
         images = rows["images"]
         start = rows.get("candidate")
         if start is None:

@@ -5,11 +5,11 @@ from collections.abc import Callable, Iterator
 import numpy as np
 
 from roboc_keras.attacks import losses
-from roboc_keras.attacks.victim import Rows, Victim
+from roboc_keras.attacks.compiled import CompiledClassifier, Rows
 
 
 def on_survivors(
-    victim: Victim,
+    victim: CompiledClassifier,
     rows: Rows,
     run: Callable[[Rows], np.ndarray],
     *,
@@ -53,7 +53,9 @@ def _aims(logits: np.ndarray, labels: np.ndarray, targets: int, skip: int) -> It
         yield {"targets": column}
 
 
-def _judged(victim: Victim, images: np.ndarray, labels: np.ndarray, samples: int) -> tuple[np.ndarray, ...]:
+def _judged(
+    victim: CompiledClassifier, images: np.ndarray, labels: np.ndarray, samples: int
+) -> tuple[np.ndarray, ...]:
     """Mean logits, their margins, and whether any pass was right."""
     passes = np.stack([victim.logits(images) for _ in range(samples)])
     right = (passes.argmax(axis=2) == labels) & ~np.isnan(passes).any(axis=2)

@@ -10,7 +10,7 @@ import numpy as np
 
 from roboc_keras import adapters, forward, heads, threats
 from roboc_keras.attacks import Attack
-from roboc_keras.attacks.victim import require_count
+from roboc_keras.attacks.compiled import require_count
 from roboc_keras.balls import Ball
 from roboc_keras.data import as_pixels
 from roboc_keras.evaluation import adaptive, autoattack, checks, lists, paper

@@ -8,7 +8,7 @@ import numpy as np
 import tensorflow as tf
 
 from roboc_keras.attacks import APGD, FAB, PGD, CleverhansFGM, CleverhansPGD, Square, losses
-from roboc_keras.attacks.victim import LogitsOf, Rows
+from roboc_keras.attacks.compiled import LogitsOf, Rows
 from roboc_keras.data import as_pixels
 from roboc_keras.evaluation.search import Search
 from roboc_keras.evaluation.subject import DRAWS

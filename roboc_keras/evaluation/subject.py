@@ -5,7 +5,7 @@ import numpy as np
 import tensorflow as tf
 
 from roboc_keras import arrays, bounds, forward
-from roboc_keras.attacks.victim import Victim
+from roboc_keras.attacks.compiled import CompiledClassifier
 from roboc_keras.data import as_pixels
 from roboc_keras.evaluation.saved_model import SavedClassifier
 
@@ -33,7 +33,7 @@ class Subject:
 
         self.classifier = classifier
         attacked = bounds.without_dead_units(classifier, probe.shape[1:]) if prune else classifier
-        self.victim = Victim(attacked, fitting(1))
+        self.victim = CompiledClassifier(attacked, fitting(1))
         self.victim.check(probe)
         try:
             self.victim.refuse_probabilities(probe)
@@ -45,7 +45,7 @@ class Subject:
         tolerance = 1e-4 * np.abs(first[finite]).max(initial=0)
         self.random = not np.allclose(first[finite], second[finite], rtol=0, atol=tolerance)
         if self.random:
-            self.victim = Victim(_Averaged(self.victim.classifier), fitting(DRAWS))
+            self.victim = CompiledClassifier(_Averaged(self.victim.classifier), fitting(DRAWS))
         self._earlier_nonfinite = self.victim.nonfinite_gradients
 
     @property
@@ -78,7 +78,7 @@ class Subject:
                 "The classifier returns probabilities that have been rounded to 0 and 1, which hides its "
                 "logits from every attack. Remove its final softmax, and evaluate that model."
             )
-        self.victim = Victim(_Logarithm(self.classifier), self.victim.batch_size)
+        self.victim = CompiledClassifier(_Logarithm(self.classifier), self.victim.batch_size)
 
 
 def predicted(logits: np.ndarray) -> np.ndarray:

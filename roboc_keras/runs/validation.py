@@ -8,7 +8,7 @@ import numpy as np
 
 from roboc_keras import bounds
 from roboc_keras.attacks import FGSM, PGD, Attack, Square
-from roboc_keras.attacks.victim import Victim
+from roboc_keras.attacks.compiled import CompiledClassifier
 from roboc_keras.balls import Ball
 from roboc_keras.data import Split, as_pixels
 from roboc_keras.training.balance import class_mean, class_means, even_sample
@@ -83,7 +83,7 @@ class Validator:
 
 def outputs(model: keras.Model, images: np.ndarray, batch_size: int) -> np.ndarray:
     """Beneath any final softmax, for bytes or floats."""
-    victim = Victim(model, batch_size)
+    victim = CompiledClassifier(model, batch_size)
     return np.concatenate([victim.logits(as_pixels(images[rows])) for rows in _chunks(images, len(images))])
 
 

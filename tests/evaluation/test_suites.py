@@ -7,7 +7,7 @@ import tensorflow as tf
 
 import roboc_keras as rk
 from roboc_keras import attacks, bounds
-from roboc_keras.attacks import victim
+from roboc_keras.attacks import compiled
 from roboc_keras.evaluation import adaptive, autoattack, lists, paper
 from tests.evaluation.support import KERNEL, Shift, examples, truly_robust
 
@@ -115,14 +115,14 @@ def test_repeated_calls_print_nothing_trace_nothing_and_see_new_weights(unbounde
     plan = [attacks.APGD(BALL, 5), attacks.Square(BALL, 5)]
     first = rk.evaluate(unbounded, IMAGES, LABELS, BALL, attacks=plan)
     np.testing.assert_array_equal(unbounded.get_weights()[0], KERNEL)
-    graphs = len(victim._GRAPHS[unbounded])
+    graphs = len(compiled._GRAPHS[unbounded])
     unbounded.set_weights([-KERNEL])
     try:
         second = rk.evaluate(unbounded, IMAGES[:33], LABELS[:33], BALL, attacks=plan)
     finally:
         unbounded.set_weights([KERNEL])
     assert second.clean_accuracy < 0.2 < first.robust_accuracy
-    assert len(victim._GRAPHS[unbounded]) == graphs
+    assert len(compiled._GRAPHS[unbounded]) == graphs
     assert tuple(capfd.readouterr()) == ("", "")
 
 

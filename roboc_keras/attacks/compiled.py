@@ -43,7 +43,7 @@ _GRAPHS: weakref.WeakKeyDictionary[keras.Model, _Graphs] = weakref.WeakKeyDictio
 _TRACING = threading.RLock()
 
 
-class Victim:
+class CompiledClassifier:
     """Runs `classifier` in inference mode and true float32, with live weights, beneath a final softmax."""
 
     def __init__(self, classifier: keras.Model, batch_size: int = BATCH_SIZE) -> None:
