@@ -10,7 +10,7 @@ from keras import layers
 from torch import nn
 from torch.nn.utils.fusion import fuse_conv_bn_eval
 
-from roboc_keras import graph
+from roboc_keras.network import graph
 
 
 def torch_twin(model: keras.Model) -> nn.Module:

@@ -13,7 +13,8 @@ from cleverhans.tf2.attacks.projected_gradient_descent import projected_gradient
 
 from benchmarks import networks, timing
 from benchmarks.peers import TorchCopy, from_torch, to_torch, torch_pgd, torch_twin
-from roboc_keras import attacks, balls, forward, graph
+from roboc_keras import attacks, balls, forward
+from roboc_keras.network import graph
 
 EPSILON = 8 / 255
 DTYPES = ("float32", "bfloat16")
@@ -58,7 +59,7 @@ def operations_per_image(model: keras.Model) -> int:
     """Multiplications and additions in the kernels, forward and back to the input."""
     weighted = [call for call in graph.calls(model) if hasattr(call.layer, "kernel")]
     return 4 * sum(
-        math.prod(call.layer.kernel.shape) * math.prod(call.node.outputs[0].shape[1:-1]) for call in weighted
+        math.prod(call.layer.kernel.shape) * math.prod(call.output_shape[:-1]) for call in weighted
     )
 
 

@@ -5,6 +5,7 @@ from typing import Any
 import keras
 from keras import ops
 
+from roboc_keras.internals.keras import attached_logits
 from roboc_keras.layers import Tensor
 
 HALVES = [[-0.5, 0.5]]
@@ -22,8 +23,8 @@ class TwoClasses(keras.layers.Layer):
 
     def call(self, outputs: Tensor) -> Tensor:
         if self.from_probability:
-            beneath = getattr(outputs, "_keras_logits", None)
-            outputs = log_odds(ops.cast(outputs, "float32")) if beneath is None else beneath
+            beneath = attached_logits(outputs)
+            outputs = log_odds(ops.cast(outputs, "float32")) if beneath is outputs else beneath
         return ops.reshape(ops.cast(outputs, "float32"), (-1, 1)) * ops.convert_to_tensor(HALVES, "float32")
 
     def compute_output_shape(self, input_shape: tuple[int | None, ...]) -> tuple[int | None, ...]:

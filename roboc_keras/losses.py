@@ -7,6 +7,7 @@ import keras
 import numpy as np
 from keras import ops
 
+from roboc_keras.internals.keras import attached_logits
 from roboc_keras.layers import CenterDense, Tensor, is_square_logits
 
 
@@ -76,8 +77,7 @@ def center_distance(features: Tensor, labels: Tensor, kernel: Tensor) -> Tensor:
 
 def _check_features(features: Tensor, width: int, classes: int) -> None:
     shape = tuple(features.shape)
-    before_softmax = getattr(features, "_keras_logits", features)
-    if (shape[1:] == (classes,) and classes != width) or is_square_logits(before_softmax):
+    if (shape[1:] == (classes,) and classes != width) or is_square_logits(attached_logits(features)):
         raise ValueError(
             f"The compactness loss needs the {width} features that enter the head, but got its {classes} "
             "logits. Compile `rk.encoder(classifier)` with it, not the classifier."

@@ -7,9 +7,9 @@ import weakref
 from typing import Any, Self
 
 import keras
-from keras.src.models import functional
 
 from roboc_keras import balls
+from roboc_keras.internals.keras import Functional as KerasFunctional
 
 FORMAT_VERSION = 1
 
@@ -119,8 +119,8 @@ class Sequential(_SavesRecord, keras.Sequential):
 
 
 @keras.saving.register_keras_serializable("roboc_keras")
-class Functional(_SavesRecord, functional.Functional):
+class Functional(_SavesRecord, KerasFunctional):
     """A Functional model that saves its record."""
 
 
-_SAVING_KINDS: dict[type, type] = {keras.Sequential: Sequential, functional.Functional: Functional}
+_SAVING_KINDS: dict[type, type] = {keras.Sequential: Sequential, KerasFunctional: Functional}

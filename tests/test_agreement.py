@@ -9,9 +9,10 @@ import tensorflow as tf
 from keras import layers
 
 import roboc_keras as rk
-from roboc_keras import bounds, forward, graph
+from roboc_keras import bounds, forward
 from roboc_keras.attacks.compiled import CompiledClassifier
 from roboc_keras.forward import lowering
+from roboc_keras.network import graph
 from roboc_keras.state import restored
 from tests import random_models
 from tests.graph_support import SHAPE, chain, images, shaken

@@ -4,7 +4,7 @@ import pytest
 import tensorflow as tf
 from keras import layers
 
-from roboc_keras import graph
+from roboc_keras.network import graph
 from tests.graph_support import SHAPE, built, chain, images
 
 

@@ -8,14 +8,16 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from roboc_keras import heads, inputs, provenance
+from roboc_keras import inputs, provenance
 from roboc_keras.adapters import layouts
 from roboc_keras.adapters.layouts import Shape
 from roboc_keras.adapters.outputs import gives_probabilities, sample_outputs, scores_in
 from roboc_keras.binary import TwoClasses
 from roboc_keras.forward.agreement import generated_images
 from roboc_keras.heads.preprocessing import Preprocess, converted
+from roboc_keras.internals.keras import functional_of
 from roboc_keras.layers import Tensor
+from roboc_keras.network import endings, graph
 
 PREPROCESS_LAYER = "adapted_pixels"
 
@@ -77,7 +79,7 @@ def fitted(model: keras.Model, shape: Shape | None, preprocess: Preprocess | Non
 def _wrapped(model: keras.Model, shape: Shape, preprocess: Preprocess | None) -> keras.Model:
     rearranging = layouts.rearranging(model, shape)
     taken = rearranging.compute_output_shape((None, *shape))[1:] if rearranging else shape
-    has_graph = heads.parts.has_graph(model)
+    has_graph = graph.has_graph(model)
     if has_graph:
         source, outputs = _ends(model)
     else:
@@ -106,14 +108,14 @@ def _wrapped(model: keras.Model, shape: Shape, preprocess: Preprocess | None) ->
 
 def _ends(model: keras.Model) -> tuple[Any, Any]:
     """The symbolic input and output of a model with a graph, in a dictionary where it has one."""
-    whole = model._functional if isinstance(model, keras.Sequential) else model
+    whole = functional_of(model)
     ends = whole.input, whole.output
     source, outputs = (end[0] if isinstance(end, list | tuple) and len(end) == 1 else end for end in ends)
     return source, outputs
 
 
 def _two_classes(model: keras.Model, input_shape: Shape, output: Tensor) -> Tensor:
-    if heads.parts.has_graph(model) and "softmax" in (heads.parts.final_squash(model) or ""):
+    if graph.has_graph(model) and "softmax" in (endings.final_squash(model) or ""):
         raise ValueError(
             f"The model {model.name!r} takes the softmax of one output, which is the same for every image. "
             "End it in a sigmoid, or give it two outputs."

@@ -5,7 +5,7 @@ from typing import Any
 
 import keras
 
-from roboc_keras import graph, heads
+from roboc_keras.network import graph
 
 Shape = tuple[Any, ...]
 """Without the batch axis. None stands for a free side."""
@@ -13,7 +13,7 @@ Shape = tuple[Any, ...]
 
 def input_shape(model: keras.Layer) -> Shape | None:
     """What `model` declares that it takes or, if it is subclassed, what it was built on."""
-    if heads.parts.has_graph(model) and len(model.inputs) != 1:
+    if graph.has_graph(model) and len(model.inputs) != 1:
         raise ValueError(
             f"A classifier takes images alone, but {model.name!r} has {len(model.inputs)} inputs."
         )
@@ -75,7 +75,7 @@ def _few(channels: int | None) -> bool:
 def _reads_channels_first(model: keras.Layer) -> bool:
     """Whether the first layer that tells channels from pixels finds them first, in the model's own input."""
     for call in graph.calls(model):
-        if call.node and call.node.outputs[0].shape[1:] != call.node.input_tensors[0].shape[1:]:
+        if call.node and call.output_shape != call.input_shape:
             is_flatten = isinstance(call.layer, keras.layers.Flatten)
             return getattr(call.layer, "data_format", None) == "channels_first" and not is_flatten
         if isinstance(call.layer, keras.layers.Permute):

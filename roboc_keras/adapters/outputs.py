@@ -8,9 +8,11 @@ import tensorflow as tf
 
 from roboc_keras import heads
 from roboc_keras.adapters.layouts import Shape
+from roboc_keras.forward import Function
 from roboc_keras.forward.agreement import generated_images
-from roboc_keras.forward.operations import Function
+from roboc_keras.internals.keras import node_of
 from roboc_keras.layers import Tensor
+from roboc_keras.network import endings, graph
 from roboc_keras.state import restored
 
 _USUAL_NAMES = ("logits", "logit", "scores", "probabilities", "probs", "predictions", "output")
@@ -46,8 +48,8 @@ def gives_probabilities(model: keras.Layer, input_shape: Shape, scores_of: Funct
 
     `scores_of` is a way to run `model` that looks beneath a final softmax.
     """
-    has_head = heads.parts.has_graph(model) and heads.parts.cut(model)
-    squash = heads.parts.final_squash(model) if has_head else None
+    has_head = graph.has_graph(model) and heads.parts.cut(model)
+    squash = endings.final_squash(model) if has_head else None
     if has_head and not (squash == "softmax" and scores_of):
         return squash in ("sigmoid", "softmax")
     # Logits leave [0, 1] for some of these inputs, which reach far beyond any image.
@@ -62,5 +64,5 @@ def gives_probabilities(model: keras.Layer, input_shape: Shape, scores_of: Funct
 
 def _name(tensor: Tensor, index: int) -> str:
     """That of the layer that made a symbolic tensor."""
-    history = getattr(tensor, "_keras_history", None)
-    return history.operation.name if history else f"output {index}"
+    node = node_of(tensor)
+    return node.operation.name if node else f"output {index}"

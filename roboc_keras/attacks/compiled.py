@@ -10,11 +10,13 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from roboc_keras import forward, graph
+from roboc_keras import forward
 from roboc_keras.attacks import gradients
 from roboc_keras.balls import Ball
 from roboc_keras.forward import agreement
 from roboc_keras.forward.memory import BATCH_SIZE
+from roboc_keras.internals.keras import all_layers
+from roboc_keras.network import graph
 from roboc_keras.per_example import followed
 
 Rows = dict[str, Any]
@@ -177,7 +179,7 @@ def require_count(name: str, value: Any, least: int = 1) -> None:
 
 def _structure(classifier: keras.Model) -> Hashable:
     """What a graph of `classifier` holds fixed: its layers, its variables and `Normalization`'s constants."""
-    layers = classifier._flatten_layers()
+    layers = all_layers(classifier)
     scalers = [layer for layer in layers if isinstance(layer, keras.layers.Normalization) and layer.built]
     return (
         tuple(map(id, [*layers, *classifier.weights])),

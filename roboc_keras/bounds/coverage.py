@@ -5,17 +5,17 @@ import inspect
 import keras
 import tensorflow as tf
 
-from roboc_keras import graph, heads
 from roboc_keras.adapters.keras_models import fitted
 from roboc_keras.bounds.intervals import BOUNDED
 from roboc_keras.forward.lowering import lower, without_softmax
 from roboc_keras.forward.operations import Step
+from roboc_keras.network import graph
 
 
 @tf.autograph.experimental.do_not_convert
 def obstacle(classifier: keras.Model) -> str | None:
     """A sentence that names the first layer with no interval bound, or None if all have one."""
-    if heads.parts.has_graph(classifier):
+    if graph.has_graph(classifier):
         try:
             classifier = fitted(classifier, classifier.inputs[0].shape[1:])
         except ValueError as refusal:

@@ -11,11 +11,11 @@ import numpy as np
 import tensorflow as tf
 from keras import layers
 
-from roboc_keras import graph
 from roboc_keras.bounds.coverage import bounded_steps, obstacle
 from roboc_keras.bounds.intervals import Box, Ends, image_of
 from roboc_keras.forward import true_float32
 from roboc_keras.layers import CenterDense, NamedDense
+from roboc_keras.network import graph
 
 _WEIGHTLESS = (layers.Dropout, layers.Flatten, layers.MaxPooling2D)
 _LEAST_SAVING = 0.25

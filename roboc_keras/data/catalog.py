@@ -18,6 +18,7 @@ from roboc_keras.data.dataset import SPLITS
 from roboc_keras.data.images import Encoded, natural_shape
 from roboc_keras.data.pools import FilePool, Source
 from roboc_keras.data.shapes import SURVEYED, typical_shape
+from roboc_keras.internals.tfds import default_data_dir, prepared_builder, storage_order
 
 CLASSICS = ("mnist", "fashion_mnist", "cifar10", "cifar100")
 PATIENCE_SECONDS = 10
@@ -54,14 +55,14 @@ def _builder(name: str, data_dir: Path | None) -> Any:
     known = [*tfds.list_builders(with_community_datasets=False), "fashion_mnist_sample"]
     family = name.replace(":", "/").partition("/")[0]
     # TFDS would look an unknown name up in its community register, which is on the network.
-    if family not in known and not (Path(data_dir or tfds.core.constants.DATA_DIR) / family).is_dir():
+    if family not in known and not ((data_dir or default_data_dir()) / family).is_dir():
         close = difflib.get_close_matches(family.lower(), known, n=1)
         hint = f"Did you mean {close[0]!r}?" if close else f"Try one of {', '.join(CLASSICS)}."
         raise ValueError(f"There is no dataset, folder or file named {name!r}. {hint}")
     try:
         if family in known:
             return tfds.builder(name, data_dir=data_dir)
-        return tfds.core.read_only_builder.builder_from_files(name, data_dir=data_dir)
+        return prepared_builder(name, data_dir)
     except Exception as error:  # Each builder is its own code, with its own errors.
         raise ValueError(f"tensorflow-datasets cannot open {name!r}: {_gist(error)}") from error
 
@@ -173,11 +174,9 @@ class _Stored(FilePool):
 
         Undoing it makes "the first 1,000 test images" the same ones as in the archives and in papers.
         """
-        from tensorflow_datasets.core.hashing import Hasher
-
         if self.builder.name not in CLASSICS:
             return self._column(key)
-        positions = sorted(range(self.count), key=Hasher(self.split).hash_key)
+        positions = storage_order(self.split, self.count)
         return iter([np.concatenate(list(self._column(key)))[np.argsort(positions)]])
 
     def _column(self, key: str) -> Iterator[np.ndarray]:

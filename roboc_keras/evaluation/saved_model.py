@@ -11,10 +11,9 @@ from typing import Any
 import keras
 import tensorflow as tf
 from google.protobuf.message import DecodeError
-from tensorflow.core.protobuf import saved_model_pb2
-from tensorflow.python.framework import op_def_registry
 
 from roboc_keras import provenance
+from roboc_keras.internals.tensorflow import SavedModel, operation_definition
 
 # TensorFlow marks operations with side effects as stateful. These few touch nothing but the model's memory.
 _HARMLESS_STATEFUL = re.compile(
@@ -98,7 +97,7 @@ def _output(signature: Any, folder: Path) -> str:
 
 def _require_harmless(folder: Path) -> None:
     try:
-        graphs = saved_model_pb2.SavedModel.FromString((folder / "saved_model.pb").read_bytes()).meta_graphs
+        graphs = SavedModel.FromString((folder / "saved_model.pb").read_bytes()).meta_graphs
     except DecodeError as error:
         raise ValueError(f"{folder / 'saved_model.pb'} is damaged.") from error
     if len(graphs) != 1 or not graphs[0].HasField("object_graph_def"):
@@ -128,12 +127,12 @@ def _operations(graph: Any) -> Iterator[str]:
             if not any(name.encode() in body for body in others):
                 continue
         for node in function.node_def:
-            if node.op not in defined or op_def_registry.get(node.op) is not None:
+            if node.op not in defined or operation_definition(node.op) is not None:
                 yield node.op
 
 
 def _is_harmful(operation: str) -> bool:
-    definition = op_def_registry.get(operation)
+    definition = operation_definition(operation)
     if definition is None or _HARMFUL.search(operation):
         return True
     return definition.is_stateful and not _HARMLESS_STATEFUL.fullmatch(operation)

@@ -3,6 +3,6 @@
 from roboc_keras.forward.agreement import agrees
 from roboc_keras.forward.memory import batch_size
 from roboc_keras.forward.precision import true_float32
-from roboc_keras.forward.running import forward, frozen_logits, logits
+from roboc_keras.forward.running import Function, forward, frozen_logits, logits
 
-__all__ = ["agrees", "batch_size", "forward", "frozen_logits", "logits", "true_float32"]
+__all__ = ["Function", "agrees", "batch_size", "forward", "frozen_logits", "logits", "true_float32"]

@@ -10,7 +10,6 @@ import numpy as np
 import tensorflow as tf
 from scipy import special
 
-from roboc_keras import graph
 from roboc_keras.data import as_pixels
 from roboc_keras.forward.lowering import lower, without_softmax
 from roboc_keras.forward.memory import batch_size
@@ -18,6 +17,8 @@ from roboc_keras.forward.operations import Opaque, Unbounded
 from roboc_keras.forward.precision import true_float32
 from roboc_keras.forward.rewrites import optimised
 from roboc_keras.forward.running import execute, only_output
+from roboc_keras.internals.keras import all_layers, attached_logits
+from roboc_keras.network import graph
 from roboc_keras.state import restored
 
 _PROBED = 8
@@ -94,7 +95,8 @@ def _undisturbed() -> Iterator[None]:
 
 def _matches(classifier: keras.Model, ours: tf.Tensor, outputs: Any) -> bool:
     """Whether Keras's `outputs` are `ours`, or what a final softmax or sigmoid makes of them."""
-    logits, expected, beneath = _array(ours), _array(only_output(outputs)), _beneath(outputs)
+    output = only_output(outputs)
+    logits, expected, beneath = _array(ours), _array(output), _array(attached_logits(output))
     with np.errstate(all="ignore"):
         pairs = [
             (logits, beneath),
@@ -102,7 +104,7 @@ def _matches(classifier: keras.Model, ours: tf.Tensor, outputs: Any) -> bool:
             (special.log_softmax(logits, axis=-1), expected),
             (special.expit(logits), expected),
         ]
-        if not hasattr(only_output(outputs), "_keras_logits"):  # Saturated probabilities show little.
+        if attached_logits(output) is output:  # Saturated probabilities show little.
             pairs.append((special.softmax(logits, axis=-1), expected))
         return any(
             found.shape == wanted.shape
@@ -116,19 +118,13 @@ def _tolerance(classifier: keras.Model, values: np.ndarray) -> float:
     values = values[np.isfinite(values)]
     if not values.size:
         return 0.0
-    exact = all(layer.dtype_policy.name in ("float32", "float64") for layer in classifier._flatten_layers())
+    exact = all(layer.dtype_policy.name in ("float32", "float64") for layer in all_layers(classifier))
     largest = float(np.abs(values).max())
     return 1e-6 + (1e-3 * float(np.ptp(values)) + 1e-4 * largest if exact else 0.05 * largest)
 
 
 def _array(values: Any) -> np.ndarray:
     return np.asarray(tf.cast(values, tf.float32))
-
-
-def _beneath(outputs: Any) -> np.ndarray:
-    """The logits that Keras attaches to the output of a softmax or sigmoid, or else the output."""
-    output = only_output(outputs)
-    return _array(getattr(output, "_keras_logits", output))
 
 
 def _refuse_changed_weights(classifier: keras.Model, changed: list[keras.Variable]) -> None:
@@ -153,7 +149,8 @@ def _refuse_dependence_on_batch(classifier: keras.Model, probe: tf.Tensor) -> No
     draws: tuple[list[np.ndarray], ...] = ([], [])
     for _ in range(_ROUNDS):
         for answers, batch in zip(draws, batches, strict=True):
-            logits = _beneath(classifier(tf.constant(batch), training=False))[-len(kept) :]
+            output = only_output(classifier(tf.constant(batch), training=False))
+            logits = _array(attached_logits(output))[-len(kept) :]
             answers.append(np.nan_to_num(logits, nan=1e30, posinf=1e30, neginf=-1e30))
         alone, joined = map(np.stack, draws)
         gap = np.maximum(alone.min(0) - joined.max(0), joined.min(0) - alone.max(0))

@@ -29,8 +29,8 @@ from roboc_keras.forward.operations import (
     dense_product,
 )
 from roboc_keras.forward.pooling import Pooling
-from roboc_keras.graph import Call
 from roboc_keras.layers import CenterDense, NamedDense
+from roboc_keras.network.graph import Call
 
 
 def _named(*names: str, source: Any = layers) -> tuple[Any, ...]:

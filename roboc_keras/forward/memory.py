@@ -5,7 +5,8 @@ from typing import Any
 
 import keras
 
-from roboc_keras import graph
+from roboc_keras.internals.keras import all_layers
+from roboc_keras.network import graph
 
 BATCH_SIZE = 128
 """The default, where that many images fit."""
@@ -57,6 +58,6 @@ def _output_sizes(classifier: keras.Model, image_shape: tuple[int, ...]) -> list
     sizes = [math.prod(value.shape[1:]) for value in values]
     # Each layer inside a user's own block is taken to be as large as the block's input or output.
     for number, call in enumerate(calls, 1):
-        inner = len(call.layer._flatten_layers()) - 1 if isinstance(call.layer, keras.Layer) else 0
+        inner = len(all_layers(call.layer)) - 1 if isinstance(call.layer, keras.Layer) else 0
         sizes += [max(sizes[n] for n in (number, *call.inputs))] * inner
     return sizes

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 import tensorflow as tf
 
 from roboc_keras.forward.prelu import prelu
-from roboc_keras.graph import Call
+from roboc_keras.network.graph import Call
 
 Function = Callable[[tf.Tensor], tf.Tensor]
 

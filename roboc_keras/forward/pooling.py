@@ -6,6 +6,8 @@ from dataclasses import dataclass
 
 import tensorflow as tf
 
+from roboc_keras.internals.tensorflow import never_inlined
+
 
 @dataclass(frozen=True)
 class Pooling:
@@ -38,9 +40,5 @@ class Pooling:
 
 @functools.cache
 def _gradient(pooling: Pooling, dtype: tf.DType) -> Callable[[tf.Tensor, tf.Tensor], tf.Tensor]:
-    return tf.function(
-        lambda x, upstream: tf.gradients(pooling.plain(x), x, upstream)[0],
-        input_signature=[tf.TensorSpec([None] * 4, dtype)] * 2,
-        autograph=False,
-        experimental_attributes={"_noinline": True},
-    )
+    signature = [tf.TensorSpec([None] * 4, dtype)] * 2
+    return never_inlined(lambda x, upstream: tf.gradients(pooling.plain(x), x, upstream)[0], signature)

@@ -5,12 +5,13 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from roboc_keras import graph
 from roboc_keras.binary import log_odds
 from roboc_keras.forward.batches import never_empty
 from roboc_keras.forward.lowering import ends_in_sigmoid, lower, without_softmax
 from roboc_keras.forward.operations import Function, Opaque, Step, Unbounded, finished_after
 from roboc_keras.forward.rewrites import embedded, optimised, shortened, with_stock_gradients, with_winograd
+from roboc_keras.internals.tensorflow import is_tracing_within
+from roboc_keras.network import graph
 
 
 @tf.autograph.experimental.do_not_convert
@@ -73,20 +74,11 @@ def _runner(model: keras.Model, dtype: str, training: bool, *, beneath_softmax: 
     @tf.autograph.experimental.do_not_convert
     def run(images: tf.Tensor) -> tf.Tensor:
         images = graph.as_input(model, tf.cast(images, tf.float32))
-        steps = hoisted if home and _is_nested_in(home) else prepare(update=tf.size(images) > 0)
+        steps = hoisted if home and is_tracing_within(home) else prepare(update=tf.size(images) > 0)
         finish = _beneath_probabilities if beneath_softmax else tf.identity
         return never_empty(lambda batch: finish(execute(steps, batch)), images)
 
     return run
-
-
-def _is_nested_in(outer: tf.Graph) -> bool:
-    inner = tf.compat.v1.get_default_graph()
-    while inner is not None:
-        inner = getattr(inner, "outer_graph", None)
-        if inner is outer:
-            return True
-    return False
 
 
 def execute(steps: list[Step], images: tf.Tensor) -> tf.Tensor:

@@ -5,16 +5,12 @@ from collections.abc import Callable
 from typing import Any
 
 import keras
-from keras import activations, layers
-from keras.src.models.functional import Functional
+from keras import layers
 
-from roboc_keras import graph, provenance
-from roboc_keras.binary import TwoClasses
+from roboc_keras import provenance
+from roboc_keras.internals.keras import all_layers, attached_logits
 from roboc_keras.layers import CenterDense, NamedDense, Tensor, recorded_calls
-
-_SQUASHES = (activations.softmax, activations.log_softmax, activations.sigmoid)
-_SQUASH_OPS = {"Softmax": "softmax", "LogSoftmax": "log_softmax", "Sigmoid": "sigmoid"}
-_NEUTRAL_OPS = ("Cast", "Dropout", "Flatten", "GlobalAveragePooling2D", "Identity", "Reshape", "Squeeze")
+from roboc_keras.network import endings, graph
 
 
 def head(classifier: keras.Model) -> keras.Layer:
@@ -28,7 +24,7 @@ def head(classifier: keras.Model) -> keras.Layer:
 def encoder(classifier: keras.Model) -> keras.Model:
     """The model from images to the `(batch, width)` features that enter the head. It shares the weights."""
     model = _required_cut(classifier).encoder()
-    if any(map(graph.is_misread, classifier._flatten_layers())):
+    if any(map(graph.is_misread, all_layers(classifier))):
         graph.keep_whole(model)
     return model
 
@@ -53,31 +49,11 @@ def cut(model: keras.Layer) -> Cut | None:
     """Where `model` divides into encoder and head, or None if it ends in no head."""
     if not isinstance(model, keras.Layer):
         raise ValueError(f"Expected a Keras model, but got a {type(model).__name__}.")
-    if has_graph(model):
+    if graph.has_graph(model):
         return _cut_graph(model)
-    ours = [layer for layer in model._flatten_layers() if isinstance(layer, CenterDense | NamedDense)]
+    ours = [layer for layer in all_layers(model) if isinstance(layer, CenterDense | NamedDense)]
     if len(ours) == 1:
         return Cut(ours[0], lambda: TappedEncoder(model))
-    return None
-
-
-def has_graph(model: keras.Layer) -> bool:
-    """Whether `model` is Functional, or Sequential with a known input shape, and has no `call` of its own."""
-    return type(model).call in (Functional.call, keras.Sequential.call) and hasattr(model, "outputs")
-
-
-def final_squash(model: keras.Model) -> str | None:
-    """Whether a model with a graph ends in "softmax", "log_softmax" or "sigmoid", in whatever layer."""
-    for node in _tail(model):
-        last = node.operation
-        if type(last).__name__ in _SQUASH_OPS:
-            return _SQUASH_OPS[type(last).__name__]
-        if getattr(last, "activation", None) in _SQUASHES:
-            return last.activation.__name__
-        if isinstance(last, TwoClasses):
-            break
-        if has_graph(last) and (squash := final_squash(last)):
-            return squash
     return None
 
 
@@ -86,15 +62,8 @@ def pooled(features: Tensor) -> Tensor:
     if len(features.shape) == 2:
         return features
     pool = getattr(layers, f"GlobalAveragePooling{len(features.shape) - 2}D")
-    return pool(_data_format(features), name=f"{_maker(features).operation.name}_pooled")(features)
-
-
-def _data_format(features: Tensor) -> str | None:
-    """That of the last layer before `features` that has one, which need not be Keras's present default."""
-    node = _maker(features)
-    while not hasattr(node.operation, "data_format") and node.input_tensors:
-        node = _maker(node.operation.outputs[0] if has_graph(node.operation) else node.input_tensors[0])
-    return getattr(node.operation, "data_format", None)
+    name = f"{graph.call_behind(features).layer.name}_pooled"
+    return pool(graph.data_format(features), name=name)(features)
 
 
 @keras.saving.register_keras_serializable("roboc_keras")
@@ -115,7 +84,7 @@ class TappedEncoder(keras.Model):
         with recorded_calls() as calls:
             outputs = self.classifier(images, training=training)
         for features, logits in calls:
-            if logits is getattr(outputs, "_keras_logits", outputs):
+            if logits is attached_logits(outputs):
                 return features
         raise ValueError(
             f"The `call` of {self.classifier.name!r} must return the output of its head unchanged, "
@@ -143,44 +112,23 @@ def _required_cut(classifier: keras.Model) -> Cut:
 def _cut_graph(model: keras.Model) -> Cut | None:
     if len(model.outputs) != 1 or any(size != 1 for size in model.outputs[0].shape[1:-1]):
         return None
-    node = _tail(model)[-1]
-    layer, inner = node.operation, None
+    call = endings.scoring_call(model)
+    layer, inner = call.layer, None
     if not _is_head(layer, model.outputs[0].shape[-1]):
-        holds_layers = isinstance(layer, keras.Layer) and len(layer._flatten_layers()) > 1
+        holds_layers = isinstance(layer, keras.Layer) and len(all_layers(layer)) > 1
         if not holds_layers or not (inner := cut(layer)):
             return None
 
     def build_encoder() -> keras.Model:
         if inner:
-            features = inner.encoder()(*node.arguments.args, **node.arguments.kwargs)
+            args, kwargs = call.arguments(*call.symbolic_inputs)
+            features = inner.encoder()(*args, **kwargs)
         else:
-            features = pooled(node.input_tensors[0])
+            features = pooled(call.symbolic_inputs[0])
         inputs = model.inputs[0] if len(model.inputs) == 1 else model.inputs
         return keras.Model(inputs, features, name=f"{model.name}_encoder")
 
     return Cut(inner.head if inner else layer, build_encoder)
-
-
-def _tail(model: keras.Model) -> list[Any]:
-    """The nodes from the output back to the first that could be the head."""
-    nodes = [_maker(model.outputs[0])]
-    while _keeps_prediction(nodes[-1].operation):
-        nodes.append(_maker(nodes[-1].input_tensors[0]))
-    return nodes
-
-
-def _maker(tensor: Tensor) -> Any:
-    """The node of the graph that made a symbolic tensor."""
-    operation, index, _ = tensor._keras_history
-    return operation._inbound_nodes[index]
-
-
-def _keeps_prediction(operation: keras.Operation) -> bool:
-    if isinstance(operation, keras.Sequential):
-        return all(map(_keeps_prediction, operation.layers))
-    if isinstance(operation, layers.Activation):
-        return operation.activation in (activations.linear, *_SQUASHES)
-    return isinstance(operation, TwoClasses) or type(operation).__name__ in (*_NEUTRAL_OPS, *_SQUASH_OPS)
 
 
 def _is_head(layer: keras.Operation, classes: int) -> bool:
@@ -192,6 +140,6 @@ def _is_head(layer: keras.Operation, classes: int) -> bool:
     )
     return (
         (pointwise or isinstance(layer, layers.Dense))
-        and layer.activation in (activations.linear, *_SQUASHES)
+        and endings.is_linear_or_squashed(layer)
         and layer.kernel.shape[-1] == classes
     )

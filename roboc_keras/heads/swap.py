@@ -11,7 +11,9 @@ from keras import ops
 from roboc_keras.binary import HALVES
 from roboc_keras.heads import parts
 from roboc_keras.heads.preprocessing import Preprocess, converted
+from roboc_keras.internals.keras import all_layers
 from roboc_keras.layers import CenterDense, OrthogonalDense
+from roboc_keras.network import endings, graph
 
 MAX_DEFAULT_WIDTH = 2048
 _APPLICATION = re.compile(
@@ -48,14 +50,14 @@ def with_orthogonal_head(
         kind: another head of fixed centres, such as `MaxMahalanobisDense`.
     """
     found = parts.cut(model)
-    if not parts.has_graph(model) or len(model.inputs) != 1 or len(model.outputs) != 1:
+    if not graph.has_graph(model) or len(model.inputs) != 1 or len(model.outputs) != 1:
         raise ValueError(
             f"{model.name!r} must be Functional, or Sequential with an Input, and have one input and one "
             "output. In a subclassed model, replace the last layer with an OrthogonalDense yourself."
         )
     if classes is None and class_names is not None:
         classes = len(class_names)
-    if found is None and (classes is None or parts.final_squash(model)):
+    if found is None and (classes is None or endings.final_squash(model)):
         raise ValueError(
             f"{model.name!r} does not end in a Dense layer or 1×1 convolution, with at most a softmax "
             "after it. Pass a model that ends at the features, and the number of `classes`."
@@ -131,7 +133,7 @@ def _copy(model: keras.Model) -> keras.Model:
     copy = keras.models.clone_model(model, clone_function=clone, recursive=True)
     for original, twin in pairs:
         twin.set_weights(original.get_weights())
-        for source, layer in zip(original._flatten_layers(), twin._flatten_layers(), strict=True):
+        for source, layer in zip(all_layers(original), all_layers(twin), strict=True):
             layer.trainable = source.trainable
             if isinstance(layer, keras.layers.Normalization):
                 layer.finalize_state()  # It computes with copies of its weights.

@@ -10,7 +10,7 @@ from roboc_keras import bounds, provenance
 from roboc_keras.adapters.outputs import gives_probabilities
 from roboc_keras.binary import log_odds
 from roboc_keras.data.sketch import Sketch
-from roboc_keras.forward.operations import Function
+from roboc_keras.forward import Function
 from roboc_keras.forward.running import frozen_logits, live_logits
 from roboc_keras.heads import class_names
 from roboc_keras.per_example import in_range

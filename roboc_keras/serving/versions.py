@@ -7,12 +7,13 @@ from typing import Any
 
 import keras
 import tensorflow as tf
-from tensorflow.core.protobuf import saved_model_pb2
 
-from roboc_keras import adapters, forward, graph, inputs, provenance
+from roboc_keras import adapters, forward, inputs, provenance
 from roboc_keras.adapters.layouts import image_shape_of
 from roboc_keras.forward import agreement
 from roboc_keras.heads import class_names
+from roboc_keras.internals.tensorflow import SavedModel
+from roboc_keras.network import graph
 from roboc_keras.serving.signatures import signatures
 
 
@@ -90,7 +91,7 @@ def _declare_epsilon_per_image(file: Path) -> None:
 
     The graph still takes a scalar, which a function with this shape in its own signature would not.
     """
-    saved = saved_model_pb2.SavedModel.FromString(file.read_bytes())
+    saved = SavedModel.FromString(file.read_bytes())
     declared = saved.meta_graphs[0].signature_def["serving_certified"].inputs["epsilon"].tensor_shape
     declared.CopyFrom(tf.TensorShape([None]).as_proto())
     file.write_bytes(saved.SerializeToString())

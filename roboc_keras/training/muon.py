@@ -5,6 +5,7 @@ from typing import Any
 import keras
 import tensorflow as tf
 
+from roboc_keras.internals.keras import adam_moments
 from roboc_keras.training.optimizers import FusedAdamW
 
 QUINTIC = (3.4445, -4.775, 2.0315)
@@ -38,7 +39,7 @@ class Muon(FusedAdamW):
     def update_step(self, gradient: tf.Tensor, variable: tf.Variable, learning_rate: tf.Tensor) -> None:
         if not _is_kernel(variable):
             return super().update_step(gradient, variable, self.adam_ratio * learning_rate)
-        stored = self._momentums[self._get_variable_index(variable)]
+        stored, _ = adam_moments(self, variable)
         velocity = self.momentum * stored + gradient
         self.assign(stored, velocity)
         direction = orthogonalised(tf.reshape(gradient + self.momentum * velocity, [-1, variable.shape[-1]]))

@@ -6,6 +6,8 @@ from typing import Any
 import keras
 import tensorflow as tf
 
+from roboc_keras.internals.keras import adam_moments, variable_index
+
 
 @keras.saving.register_keras_serializable("roboc_keras")
 class MomentumSGD(keras.optimizers.Optimizer):
@@ -25,7 +27,7 @@ class MomentumSGD(keras.optimizers.Optimizer):
             self.velocities = self.add_optimizer_variables(variables, "velocity")
 
     def update_step(self, gradient: tf.Tensor, variable: tf.Variable, learning_rate: tf.Tensor) -> None:
-        velocity = self.velocities[self._get_variable_index(variable)]
+        velocity = self.velocities[variable_index(self, variable)]
         updated = self.momentum * velocity + gradient + self.l2 * variable
         self.assign(velocity, updated)
         self.assign_sub(variable, tf.cast(learning_rate, variable.dtype) * updated)
@@ -41,11 +43,12 @@ class FusedAdamW(keras.optimizers.AdamW):
     def update_step(self, gradient: tf.Tensor, variable: tf.Variable, learning_rate: tf.Tensor) -> None:
         if self.amsgrad:
             return super().update_step(gradient, variable, learning_rate)
-        index, step = self._get_variable_index(variable), tf.cast(self.iterations + 1, variable.dtype)
+        first, second = adam_moments(self, variable)
+        step = tf.cast(self.iterations + 1, variable.dtype)
         tf.raw_ops.ResourceApplyAdam(
             var=variable.handle,
-            m=self._momentums[index].value.handle,
-            v=self._velocities[index].value.handle,
+            m=first.value.handle,
+            v=second.value.handle,
             beta1_power=self.beta_1**step,
             beta2_power=self.beta_2**step,
             lr=tf.cast(learning_rate, variable.dtype),

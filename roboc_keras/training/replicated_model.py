@@ -5,10 +5,11 @@ from typing import Any
 import keras
 import tensorflow as tf
 
+from roboc_keras.internals.keras import ModelWithHooks, clip_gradients
 from roboc_keras.training import replicas
 
 
-class ReplicatedModel(keras.Model):
+class ReplicatedModel(ModelWithHooks):
     @staticmethod
     def _reseed(model: keras.Model, seed: tf.Tensor) -> None:
         """Keras gives every replica the same dropout masks, and leaves their state out of weight files."""
@@ -29,7 +30,7 @@ class ReplicatedModel(keras.Model):
             # replica alone. So each gets an equal part of the sum, which is clipped at its true scale.
             scale = self.optimizer.scale_loss(tf.ones([]))
             summed = replicas.total([tf.convert_to_tensor(gradient) for gradient in gradients])
-            clipped = optimizer._clip_gradients([gradient / scale for gradient in summed])
+            clipped = clip_gradients(optimizer, [gradient / scale for gradient in summed])
             # Clipping by value would hide an overflow, which 0 · ∞ = NaN keeps in sight.
             gradients = [
                 part * (scale / replicas.count()) + 0 * whole
@@ -43,18 +44,13 @@ class ReplicatedModel(keras.Model):
             return {name: value[None] for name, value in logs.items()}
         return logs
 
-    # Keras offers no public hook for the two below.
-
-    def _get_metrics_result_or_logs(self, logs: dict[str, Any]) -> dict[str, Any]:
+    def epoch_logs(self, last_logs: dict[str, Any]) -> dict[str, Any]:
         """Read an epoch's figures from the metrics: the last step's logs misweight uneven replicas."""
         results = self.get_metrics_result()
-        return {name: results[name] for name in logs}
+        return {name: results[name] for name in last_logs}
 
-    def _maybe_symbolic_build(self, iterator: Any = None, data_batch: Any = None) -> None:
+    def batch_to_build_on(self, dataset: Any) -> Any:
         """Build from the batches' shapes. Keras averages real ones, which fails if their sizes differ."""
-        if iterator is not None and self._distribute_strategy is not None:
-            data_batch = tf.nest.map_structure(
-                lambda spec: tf.nest.flatten(spec, expand_composites=True)[0],
-                iterator.data_adapter.get_tf_dataset().element_spec,
-            )
-        super()._maybe_symbolic_build(data_batch=data_batch)
+        return tf.nest.map_structure(
+            lambda spec: tf.nest.flatten(spec, expand_composites=True)[0], dataset.element_spec
+        )

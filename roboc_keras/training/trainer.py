@@ -197,8 +197,8 @@ class AdversarialTrainer(ReplicatedModel):
             losses[:examples], labels[:examples], logits[:examples], weights[:examples], *reported
         )
 
-    def _autoconvert_optionals(self, step: Callable[[Any], Any]) -> Callable[[Any], Any]:
-        """XLA drops the check in `_unpack`. This is Keras's only hook just outside a compiled step."""
+    def wrap_step(self, step: Callable[[Any], Any]) -> Callable[[Any], Any]:
+        """XLA drops the check of the pixels in `_unpack`, so repeat it outside the compiled step."""
 
         def checked_step(data: Any) -> Any:
             images, labels, _ = keras.utils.unpack_x_y_sample_weight(data)
@@ -208,7 +208,7 @@ class AdversarialTrainer(ReplicatedModel):
             with tf.control_dependencies([_checked_pixels(share) for share in shares]):
                 return step(data)
 
-        return super()._autoconvert_optionals(checked_step if self.jit_compile else step)
+        return checked_step if self.jit_compile else step
 
     def _unpack(self, data: Any) -> tuple[tf.Tensor, tf.Tensor, tf.Tensor, tf.Tensor | None]:
         images, labels, weights = keras.utils.unpack_x_y_sample_weight(data)

@@ -6,7 +6,11 @@ from dataclasses import dataclass
 from typing import Any
 
 import keras
-from keras.src.models.functional import Functional
+
+from roboc_keras.internals.keras import Functional, functional_of, has_mask, node_of, nodes_in_order
+
+Shape = tuple[Any, ...]
+"""Without the batch axis. None stands for a free size."""
 
 _MISREAD: weakref.WeakSet[keras.Model] = weakref.WeakSet()
 
@@ -43,6 +47,19 @@ class Call:
         return training if self.training is None else self.training
 
     @property
+    def symbolic_inputs(self) -> list[keras.KerasTensor]:
+        return self.node.input_tensors
+
+    @property
+    def input_shape(self) -> Shape:
+        """That of the first input."""
+        return tuple(self.symbolic_inputs[0].shape[1:])
+
+    @property
+    def output_shape(self) -> Shape:
+        return tuple(self.node.outputs[0].shape[1:])
+
+    @property
     def takes_only_inputs(self) -> bool:
         """Whether the call has no argument, such as a mask, besides its input and `training`."""
         if self.node is None:
@@ -60,6 +77,25 @@ def calls(model: keras.Model) -> list[Call]:
     reader = _Reader()
     reader.append(model, (0,))
     return reader.calls
+
+
+def has_graph(model: keras.Layer) -> bool:
+    """Whether `model` is Functional, or Sequential with a known input shape, and has no `call` of its own."""
+    return type(model).call in (Functional.call, keras.Sequential.call) and hasattr(model, "outputs")
+
+
+def call_behind(tensor: keras.KerasTensor) -> Call:
+    """The call that made a symbolic tensor. It belongs to no list, so its inputs have no numbers."""
+    node = node_of(tensor)
+    return Call(node.operation, (), node)
+
+
+def data_format(tensor: keras.KerasTensor) -> str | None:
+    """That of the last layer before `tensor` that has one, which need not be Keras's present default."""
+    call = call_behind(tensor)
+    while not hasattr(call.layer, "data_format") and call.symbolic_inputs:
+        call = call_behind(call.layer.outputs[0] if has_graph(call.layer) else call.symbolic_inputs[0])
+    return getattr(call.layer, "data_format", None)
 
 
 def keep_whole(model: keras.Model) -> None:
@@ -145,11 +181,10 @@ def _nodes(model: Any) -> list[Any] | None:
         or is_misread(model)
     ):
         return None
-    graph = model._functional if isinstance(model, keras.Sequential) else model
+    graph = functional_of(model)
     if graph is None or model.activity_regularizer or len(graph.inputs) != 1 or len(graph.outputs) != 1:
         return None
-    by_depth = sorted(graph._nodes_by_depth.items(), key=lambda item: -item[0])
-    nodes = [node for _, level in by_depth for node in level if not node.is_input]
+    nodes = nodes_in_order(graph)
     known = {id(graph.inputs[0])}
     for node in nodes:
         if not known.issuperset(map(id, node.input_tensors)) or not _gives_one_plain_tensor(node):
@@ -161,4 +196,4 @@ def _nodes(model: Any) -> list[Any] | None:
 
 
 def _gives_one_plain_tensor(node: Any) -> bool:
-    return len(node.outputs) == 1 and getattr(node.outputs[0], "_keras_mask", None) is None
+    return len(node.outputs) == 1 and not has_mask(node.outputs[0])

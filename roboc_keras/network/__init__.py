@@ -1,0 +1,1 @@
+"""A network as data: plain operations with shapes and weights, and the importer of Keras models."""
