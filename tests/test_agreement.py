@@ -11,8 +11,7 @@ from keras import layers
 import roboc_keras as rk
 from roboc_keras import bounds, forward
 from roboc_keras.attacks.compiled import CompiledClassifier
-from roboc_keras.forward import lowering
-from roboc_keras.network import graph
+from roboc_keras.network import graph, keras_layers
 from roboc_keras.state import restored
 from tests import random_models
 from tests.graph_support import SHAPE, chain, images, shaken
@@ -196,7 +195,7 @@ def test_layers_that_are_idle_at_inference_keep_the_certificates():
     names = ("Dropout", "Noise", "Brightness", "Contrast", "Hue", "Saturation", "Sharpness")
     idle = [
         kind(*arguments.get(kind.__name__, [0.2] if any(name in kind.__name__ for name in names) else []))
-        for kind in lowering._NOISE
+        for kind in (getattr(layers, name) for name in keras_layers.IDLE_AT_INFERENCE)
         if kind is not layers.SpatialDropout1D
     ]
     stack = [*idle, layers.Activation("linear"), layers.ActivityRegularization(0.1)]

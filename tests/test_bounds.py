@@ -8,7 +8,8 @@ from keras import layers
 
 from roboc_keras import bounds
 from roboc_keras.balls import L1, L2, Linf
-from roboc_keras.forward import forward, lowering
+from roboc_keras.forward import forward
+from roboc_keras.network import keras_layers
 from tests.graph_support import BOUNDED, CLASSES, SHAPE, UNBOUNDED, built, chain, images, shaken
 
 LABELS = np.arange(5) % CLASSES
@@ -69,8 +70,9 @@ def test_certificates_follow_the_bounds_and_rounding_costs_few(name):
     assert (proved >= proved_without_rounding(epsilon * 1.02 + 3e-4)).all()
 
 
-@pytest.mark.parametrize("function", lowering._MONOTONE, ids=lambda function: function.__name__)
-def test_listed_activations_rise_and_round_less_than_allowed(function):
+@pytest.mark.parametrize("name", [*keras_layers.MONOTONE, "leaky_relu"])
+def test_listed_activations_rise_and_round_less_than_allowed(name):
+    function = getattr(keras.activations, name)
     x = np.concatenate([-np.geomspace(80, 1e-6, 4000), np.geomspace(1e-6, 80, 4000)]).astype("float32")
     exact = function(tf.constant(x, tf.float64)).numpy()
     assert (np.diff(exact) >= -1e-15).all()

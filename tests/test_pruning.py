@@ -39,3 +39,12 @@ def test_other_models_are_left_alone():
     normalised = half_dead(0, layers.BatchNormalization(), layers.Dense(3))
     for model in (normalised, rk.models.resnet32(SHAPE, depth=8), rk.models.strided_cnn(SHAPE)):
         assert rk.bounds.without_dead_units(model, SHAPE) is model
+
+
+def test_activations_may_be_layers_of_their_own():
+    stack = [layers.Flatten(), layers.Dense(12), layers.ReLU(2.0), layers.Dense(3)]
+    model = keras.Sequential([keras.Input(SHAPE), *stack])
+    stack[1].bias.assign(np.resize([-1e3, 1.0], 12))
+    pruned, images = rk.bounds.without_dead_units(model, SHAPE), np.float32(np.eye(126).reshape(-1, *SHAPE))
+    assert pruned.layers[1].units == 6
+    np.testing.assert_allclose(pruned(images), model(images), atol=1e-5)

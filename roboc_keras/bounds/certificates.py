@@ -14,9 +14,9 @@ from roboc_keras.bounds.coverage import bounded_steps, obstacle
 from roboc_keras.bounds.intervals import Ends
 from roboc_keras.bounds.margins import margins_over, split
 from roboc_keras.forward.agreement import generated_images
-from roboc_keras.forward.batches import never_empty
-from roboc_keras.forward.operations import Step
+from roboc_keras.forward.batches import allowing_empty_batch
 from roboc_keras.forward.precision import products_are_exact
+from roboc_keras.network import Step
 from roboc_keras.per_example import in_range
 
 _LEAST_MARGIN = 1e-5
@@ -42,7 +42,7 @@ def certified(
     _require_agreement(classifier, images if real else generated_images(tuple(images.shape[1:])))
     epsilon = tf.broadcast_to(tf.cast(epsilon, tf.float32), tf.shape(images)[:1])
     with forward.true_float32():
-        proved = never_empty(partial(_certified, steps), images, tf.cast(labels, tf.int64), epsilon)
+        proved = allowing_empty_batch(partial(_certified, steps), images, tf.cast(labels, tf.int64), epsilon)
         return proved & products_are_exact(tf.cast(tf.reduce_any(proved), tf.float32))
 
 
@@ -104,7 +104,7 @@ def _certified(
         body, Ends(tf.maximum(images - reach, 0), tf.minimum(images + reach, 1))
     )
 
-    classes = steps[-1].call.node.outputs[0].shape[-1] if steps else images.shape[-1]
+    classes = steps[-1].shape[-1] if steps else images.shape[-1]
     given = tf.cast(labels, tf.int64)
     labels = tf.clip_by_value(given, 0, classes - 1)
     margins = margins_over(features, tail, labels) + rounding.margin_error(features, tail, labels)

@@ -5,7 +5,9 @@ from functools import cached_property
 
 import tensorflow as tf
 
-from roboc_keras.forward.operations import Activation, Affine, Linear, MaxPool, Operation, PReLU, Routing
+from roboc_keras.forward.execution import apply
+from roboc_keras.network import Rules, rule_for
+from roboc_keras.network import operations as ops
 
 
 @dataclass(frozen=True)
@@ -43,25 +45,47 @@ class Centered:
 Box = Ends | Centered
 """Either form gives all four tensors. Changing form costs passes over memory, so it happens on demand."""
 
-BOUNDED = Linear | Affine | Activation | PReLU | MaxPool | Routing
 
-
-def image_of(operation: Operation, *boxes: Box) -> Box:
+def image_of(operation: ops.Operation, *boxes: Box) -> Box:
     """A box that holds `operation` of all points of `boxes`, in exact arithmetic."""
-    box = boxes[0]
-    match operation:
-        case Linear(kernel=kernel):
-            spread = replace(operation, kernel=tf.abs(kernel), bias=None)
-            return Centered(operation(box.center), spread(box.radius))
-        case Affine(scale=scale):
-            return Centered(operation(box.center), box.radius * tf.cast(tf.abs(scale), box.radius.dtype))
-        case Routing() if all(isinstance(each, Centered) for each in boxes):
-            return Centered(operation(*(b.center for b in boxes)), operation(*(b.radius for b in boxes)))
-        case Routing() | Activation() | MaxPool():
-            return Ends(operation(*(b.lower for b in boxes)), operation(*(b.upper for b in boxes)))
-        case PReLU():
-            # With a negative slope, the least value is at the point nearest to zero.
-            at_lower, at_upper = operation(box.lower), operation(box.upper)
-            nearest = operation(tf.nn.relu(box.lower) - tf.nn.relu(-box.upper))
-            return Ends(tf.minimum(at_lower, nearest), tf.maximum(at_lower, at_upper))
-    raise TypeError(f"{type(operation).__name__} has no interval bound.")
+    return rule_for(RULES, operation)(operation, *boxes)
+
+
+def _linear(linear: ops.Linear, box: Box) -> Box:
+    spread = replace(linear, kernel=tf.abs(linear.kernel), bias=None)
+    return Centered(apply(linear, box.center), apply(spread, box.radius))
+
+
+def _affine(affine: ops.Affine, box: Box) -> Box:
+    return Centered(apply(affine, box.center), box.radius * tf.cast(tf.abs(affine.scale), box.radius.dtype))
+
+
+def _non_decreasing(operation: ops.Operation, *boxes: Box) -> Box:
+    return Ends(apply(operation, *(b.lower for b in boxes)), apply(operation, *(b.upper for b in boxes)))
+
+
+def _non_negative_linear(operation: ops.Operation, *boxes: Box) -> Box:
+    """A linear map without a constant or a negative coefficient suits either form of box."""
+    if not all(isinstance(box, Centered) for box in boxes):
+        return _non_decreasing(operation, *boxes)
+    return Centered(
+        apply(operation, *(b.center for b in boxes)), apply(operation, *(b.radius for b in boxes))
+    )
+
+
+def _prelu(prelu: ops.PRelu, box: Box) -> Box:
+    """With a negative slope, the least value is at the point nearest to zero."""
+    at_lower, at_upper = apply(prelu, box.lower), apply(prelu, box.upper)
+    nearest = apply(prelu, tf.nn.relu(box.lower) - tf.nn.relu(-box.upper))
+    return Ends(tf.minimum(at_lower, nearest), tf.maximum(at_lower, at_upper))
+
+
+RULES: Rules = {
+    ops.Linear: _linear,
+    ops.Affine: _affine,
+    ops.Monotone: _non_decreasing,
+    ops.Maximum: _non_decreasing,
+    ops.Sum: _non_negative_linear,
+    ops.Rearrangement: _non_negative_linear,
+    ops.PRelu: _prelu,
+}

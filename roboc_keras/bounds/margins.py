@@ -9,9 +9,11 @@ from typing import Any
 import tensorflow as tf
 
 from roboc_keras.bounds.intervals import Box
-from roboc_keras.forward.operations import Affine, Linear, Step, dense_product
+from roboc_keras.forward.execution import apply
+from roboc_keras.network import Step
+from roboc_keras.network.operations import Affine, Dense
 
-Tail = list[Linear | Affine]
+Tail = list[Dense | Affine]
 
 _MOST_CLASSES_FOR_A_TABLE = 32
 
@@ -20,10 +22,7 @@ def split(steps: list[Step]) -> tuple[list[Step], Tail]:
     """The steps up to the features, and the dense layers and scalings that lead from there to the logits."""
     body = list(steps)
     tail: Tail = []
-    while body:
-        last = body[-1].operation
-        if not (isinstance(last, Affine) or (isinstance(last, Linear) and last.product is dense_product)):
-            break
+    while body and isinstance(last := body[-1].operation, Dense | Affine):
         tail.insert(0, last)
         body.pop()
     return body, tail
@@ -40,15 +39,15 @@ def margins_over(features: Box, tail: Tail, labels: tf.Tensor) -> tf.Tensor:
 
 def folded(tail: Tail, width: int) -> tuple[tf.Tensor, tf.Tensor]:
     """`tail` as one `(width, classes)` matrix and a bias. Working from the end keeps the products narrow."""
-    if tail and isinstance(last := tail[-1], Linear):
+    if tail and isinstance(last := tail[-1], Dense):
         tail = tail[:-1]
         matrix, bias = last.kernel, tf.zeros([1, 1]) if last.bias is None else last.bias
     else:
-        widths = [width, *(layer.kernel.shape[1] for layer in tail if isinstance(layer, Linear))]
+        widths = [width, *(layer.kernel.shape[1] for layer in tail if isinstance(layer, Dense))]
         matrix, bias = tf.eye(widths[-1]), tf.zeros([1, 1])
     for layer in reversed(tail):
         if isinstance(layer, Affine):
-            bias += layer(tf.zeros([1, matrix.shape[0]])) @ matrix
+            bias += apply(layer, tf.zeros([1, matrix.shape[0]])) @ matrix
             matrix *= tf.reshape(layer.scale, [-1, 1])
         else:
             bias += 0.0 if layer.bias is None else layer.bias[None] @ matrix

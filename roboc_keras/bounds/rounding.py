@@ -12,16 +12,9 @@ import tensorflow as tf
 
 from roboc_keras.bounds.intervals import Box, Centered, image_of
 from roboc_keras.bounds.margins import Tail
-from roboc_keras.forward.operations import (
-    Activation,
-    Affine,
-    Linear,
-    Operation,
-    PReLU,
-    Routing,
-    Step,
-    finished_after,
-)
+from roboc_keras.forward.execution import apply
+from roboc_keras.network import Rules, Step, interpret, rule_for
+from roboc_keras.network import operations as ops
 
 _UNIT = 2.0**-24
 _SPARE_TERMS = 32
@@ -40,13 +33,16 @@ def enclosure(steps: list[Step], images: Box) -> tuple[Box, tf.Tensor]:
     Trust is tracked apart because a ReLU or a maximum may turn the NaN of an overflow into a number.
     """
     longest = max((terms_of(step.operation) for step in steps), default=0)
-    boxes, trusted = {0: images}, tf.constant(True)
-    for result, (step, finished) in enumerate(zip(steps, finished_after(steps), strict=True), 1):
-        box = _image_of(step.operation, [boxes[number] for number in step.inputs], longest)
+    trusted = tf.constant(True)
+
+    def enclose(operation: ops.Operation, *boxes: Box) -> Box:
+        nonlocal trusted
+        box = rule_for(RULES, operation)(operation, *boxes, longest=longest)
         if isinstance(box, Centered):
             trusted &= tf.reduce_sum(box.radius, axis=range(1, box.radius.shape.rank)) < _HUGE
-        boxes = {number: kept for number, kept in boxes.items() if number not in finished} | {result: box}
-    return boxes[len(steps)], trusted
+        return box
+
+    return interpret(steps, images, enclose), trusted
 
 
 def margin_error(features: Box, tail: Tail, labels: tf.Tensor) -> tf.Tensor:
@@ -54,7 +50,7 @@ def margin_error(features: Box, tail: Tail, labels: tf.Tensor) -> tf.Tensor:
     sizes = size(features) + _TINY
     terms = sizes.shape[-1] + sum(terms_of(layer) + _SPARE_TERMS for layer in tail)
     for layer in tail:
-        sizes = absolute(layer)(sizes) + _TINY
+        sizes = apply(absolute(layer), sizes) + _TINY
     sizes = tf.where(sizes < _HUGE, sizes, math.inf)
     return relative_error(terms) * (sizes + tf.gather(sizes, labels, batch_dims=1)[:, None])
 
@@ -63,10 +59,10 @@ def size(box: Box) -> tf.Tensor:
     return tf.abs(box.center) + box.radius
 
 
-def absolute(layer: Linear | Affine) -> Linear | Affine:
+def absolute(layer: ops.Linear | ops.Affine) -> ops.Linear | ops.Affine:
     """`layer` with every term made positive: from the sizes of its inputs, it gives those of its sums."""
-    if isinstance(layer, Affine):
-        return Affine(tf.abs(layer.scale), tf.abs(layer.offset) + tf.abs(layer.mean * layer.scale))
+    if isinstance(layer, ops.Affine):
+        return ops.Affine(tf.abs(layer.scale), tf.abs(layer.offset) + tf.abs(layer.mean * layer.scale))
     return replace(
         layer, kernel=tf.abs(layer.kernel), bias=None if layer.bias is None else tf.abs(layer.bias)
     )
@@ -77,33 +73,57 @@ def relative_error(terms: int | tf.Tensor) -> tf.Tensor:
     return twice / tf.maximum(1 - twice, 0)
 
 
-def terms_of(operation: Operation) -> int:
-    return math.prod(operation.kernel.shape[:-1]) if isinstance(operation, Linear) else 0
+def terms_of(operation: ops.Operation) -> int:
+    return math.prod(operation.kernel.shape[:-1]) if isinstance(operation, ops.Linear) else 0
 
 
-def _image_of(operation: Operation, boxes: list[Box], longest: int) -> Box:
-    """Scalings and sums may be fused into the product before them, so they count as `longest` terms."""
-    box = boxes[0]
-    match operation:
-        case Linear(bias=bias):
-            error = relative_error(terms_of(operation))
-            image = image_of(operation, _loosened(box, error))
-            return _widened(image, _TINY if bias is None else error * tf.abs(bias) + _TINY)
-        case Affine():
-            error = relative_error(longest)
-            constants = tf.abs(operation.offset) + tf.abs(operation.mean * operation.scale)
-            return _widened(image_of(operation, _loosened(box, error)), error * constants + _TINY)
-        case Routing(terms=terms) if terms:
-            error = relative_error(terms(box.center) + longest)
-            return image_of(operation, *(_loosened(each, error) for each in boxes))
-        case Activation(exact=False):
-            image = image_of(operation, box)
-            return _widened(image, _FUNCTION_ERROR * (1 + size(image)))
-        case PReLU(slope):
-            return _widened(
-                image_of(operation, box), relative_error(0) * (1 + tf.abs(slope)) * size(box) + _TINY
-            )
+def _exact(operation: ops.Operation, *boxes: Box, longest: int) -> Box:
     return image_of(operation, *boxes)
+
+
+def _linear(linear: ops.Linear, box: Box, *, longest: int) -> Box:
+    error = relative_error(terms_of(linear))
+    image = image_of(linear, _loosened(box, error))
+    return _widened(image, _TINY if linear.bias is None else error * tf.abs(linear.bias) + _TINY)
+
+
+def _affine(affine: ops.Affine, box: Box, *, longest: int) -> Box:
+    error = relative_error(longest)
+    constants = tf.abs(affine.offset) + tf.abs(affine.mean * affine.scale)
+    return _widened(image_of(affine, _loosened(box, error)), error * constants + _TINY)
+
+
+def _sum(operation: ops.Sum, *boxes: Box, longest: int) -> Box:
+    terms: int | tf.Tensor = len(boxes)
+    if isinstance(operation, ops.AveragePool):
+        terms = math.prod(operation.size)
+    elif isinstance(operation, ops.GlobalAveragePool):
+        terms = tf.reduce_prod(tf.shape(boxes[0].center)[operation.axes[0] : operation.axes[-1] + 1])
+    error = relative_error(terms + longest)
+    return image_of(operation, *(_loosened(box, error) for box in boxes))
+
+
+def _activation(activation: ops.Monotone, box: Box, *, longest: int) -> Box:
+    image = image_of(activation, box)
+    is_exact = isinstance(activation, ops.Relu) and activation.negative_slope == 0
+    return image if is_exact else _widened(image, _FUNCTION_ERROR * (1 + size(image)))
+
+
+def _prelu(prelu: ops.PRelu, box: Box, *, longest: int) -> Box:
+    return _widened(image_of(prelu, box), relative_error(0) * (1 + tf.abs(prelu.slope)) * size(box) + _TINY)
+
+
+RULES: Rules = {
+    ops.Linear: _linear,
+    ops.Affine: _affine,
+    ops.Sum: _sum,
+    ops.Monotone: _activation,
+    ops.PRelu: _prelu,
+    ops.Maximum: _exact,
+    ops.Rearrangement: _exact,
+}
+"""Each rule is given `longest`, the most terms in any product of the network. A scaling or a sum may be
+fused into the product before it, so it counts as that long."""
 
 
 def _loosened(box: Box, error: tf.Tensor) -> Centered:

@@ -7,8 +7,9 @@ from roboc_keras.adapters.keras_models import fitted
 from roboc_keras.bounds.coverage import bounded_steps
 from roboc_keras.bounds.intervals import Box, Ends, image_of
 from roboc_keras.bounds.margins import margins_over, split
-from roboc_keras.forward.batches import never_empty
+from roboc_keras.forward.batches import allowing_empty_batch
 from roboc_keras.forward.rewrites import in_dtype, shortened
+from roboc_keras.network import interpret
 
 
 @tf.autograph.experimental.do_not_convert
@@ -25,9 +26,7 @@ def margin_bounds(
     body, tail = split(shortened(bounded_steps(classifier)))
 
     def bound(lower: tf.Tensor, upper: tf.Tensor, labels: tf.Tensor) -> tf.Tensor:
-        boxes: list[Box] = [Ends(lower, upper)]
-        for step in in_dtype(body, dtype):
-            boxes.append(image_of(step.operation, *(boxes[number] for number in step.inputs)))
-        return margins_over(boxes[-1], tail, labels)
+        features: Box = interpret(in_dtype(body, dtype), Ends(lower, upper), image_of)
+        return margins_over(features, tail, labels)
 
-    return never_empty(bound, lower, upper, tf.cast(labels, tf.int32))
+    return allowing_empty_batch(bound, lower, upper, tf.cast(labels, tf.int32))

@@ -1,4 +1,4 @@
-"""Holds our way of running a model to Keras's, before anything is concluded from it."""
+"""Checks that our execution of a model gives Keras's answer, before anything is concluded from it."""
 
 import contextlib
 import threading
@@ -10,15 +10,15 @@ import numpy as np
 import tensorflow as tf
 from scipy import special
 
+from roboc_keras import network
 from roboc_keras.data import as_pixels
-from roboc_keras.forward.lowering import lower, without_softmax
+from roboc_keras.forward.execution import execute, only_output
 from roboc_keras.forward.memory import batch_size
-from roboc_keras.forward.operations import Opaque, Unbounded
 from roboc_keras.forward.precision import true_float32
 from roboc_keras.forward.rewrites import optimised
-from roboc_keras.forward.running import execute, only_output
 from roboc_keras.internals.keras import all_layers, attached_logits
 from roboc_keras.network import graph
+from roboc_keras.network.operations import BatchNorm, Opaque
 from roboc_keras.state import restored
 
 _PROBED = 8
@@ -40,9 +40,9 @@ def agrees(classifier: keras.Model, images: Any, *, folded: bool = True) -> bool
     with _undisturbed():
         if not classifier.built:
             classifier(probe, training=False)
-        steps = without_softmax(lower(graph.calls(classifier)))
+        steps = network.read_logits(classifier)
         # Every other operation of ours works on each image alone, and assigns nothing.
-        is_known = not any(isinstance(step.operation, Opaque | Unbounded) for step in steps)
+        is_known = not any(isinstance(step.operation, Opaque | BatchNorm) for step in steps)
         with restored(classifier.non_trainable_variables if is_known else classifier.variables) as changed:
             outputs = classifier(probe, training=False)
         _refuse_changed_weights(classifier, changed)

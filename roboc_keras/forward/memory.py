@@ -1,7 +1,6 @@
 """How many images fit in one batch."""
 
 import math
-from typing import Any
 
 import keras
 
@@ -43,19 +42,10 @@ def _output_sizes(classifier: keras.Model, image_shape: tuple[int, ...]) -> list
     calls = graph.calls(classifier)
     if any(isinstance(call.layer, keras.Model) for call in calls):
         return None
-    values: list[Any] = [keras.KerasTensor((1, *image_shape))]
-    for call in calls:
-        inputs = [values[number] for number in call.inputs]
-        if call.node is None:
-            values.append(inputs[0])
-        elif None in call.node.outputs[0].shape[1:]:
-            args, kwargs = call.arguments(*inputs)
-            values.append(call.layer.compute_output_spec(*args, **kwargs))
-        else:
-            values.append(keras.KerasTensor((1, *call.node.outputs[0].shape[1:]), call.node.outputs[0].dtype))
-    if any(None in value.shape[1:] for value in values):
+    shapes = graph.output_shapes(calls, image_shape)
+    if any(None in shape for shape in shapes):
         return None
-    sizes = [math.prod(value.shape[1:]) for value in values]
+    sizes = [math.prod(shape) for shape in shapes]
     # Each layer inside a user's own block is taken to be as large as the block's input or output.
     for number, call in enumerate(calls, 1):
         inner = len(all_layers(call.layer)) - 1 if isinstance(call.layer, keras.Layer) else 0

@@ -3,24 +3,13 @@
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import replace
-from functools import partial
 
 import tensorflow as tf
 
 from roboc_keras.forward import winograd
-from roboc_keras.forward.convolution import Convolution
-from roboc_keras.forward.operations import (
-    Activation,
-    Affine,
-    Linear,
-    MaxPool,
-    Operation,
-    PReLU,
-    Step,
-    Unbounded,
-)
-from roboc_keras.forward.pooling import Pooling
-from roboc_keras.layers import CenterDense
+from roboc_keras.forward.execution import PReluIfNegative, WinogradConv
+from roboc_keras.network import Step
+from roboc_keras.network import operations as ops
 
 
 def optimised(steps: list[Step], dtype: str) -> list[Step]:
@@ -34,7 +23,7 @@ def shortened(steps: list[Step]) -> list[Step]:
 
 def in_dtype(steps: list[Step], dtype: str) -> list[Step]:
     """`steps` with their kernels in `dtype`. The other operations follow their inputs."""
-    return [_cast(step, dtype) for step in steps]
+    return [replace(step, operation=_cast(step.operation, dtype)) for step in steps]
 
 
 def with_winograd(steps: list[Step]) -> list[Step]:
@@ -52,103 +41,78 @@ def embedded(steps: list[Step]) -> list[Step]:
     return [replace(step, operation=_embedded(step.operation)) for step in steps]
 
 
-def with_stock_gradients(steps: list[Step]) -> list[Step]:
-    """`steps` without our faster gradients, which a loaded SavedModel cannot take inside a `tf.cond`."""
-    return [replace(step, operation=_plain(step.operation)) for step in steps]
+def _cast(operation: ops.Operation, dtype: str) -> ops.Operation:
+    if not isinstance(operation, ops.Linear) or getattr(operation, "always_float32", False):
+        return operation
+    bias = None if operation.bias is None else tf.cast(operation.bias, dtype)
+    return replace(operation, kernel=tf.cast(operation.kernel, dtype), bias=bias)
 
 
-def _winograd(step: Step) -> Operation:
-    linear, node = step.operation, step.call.node
-    if not isinstance(linear, Linear) or linear.product != Convolution((1, 1), "same") or node is None:
-        return linear
-    size, kernel = node.input_tensors[0].shape[1:3], linear.kernel
-    usual = kernel.dtype == tf.float32 and kernel.shape[:2] == (3, 3) and None not in size
-    if (
-        usual
-        and step.call.layer.data_format == "channels_last"
-        and winograd.pays(size, min(kernel.shape[2:]))
-    ):
-        return replace(linear, product=winograd.convolve, kernel=winograd.transformed(kernel))
-    return linear
+def _winograd(step: Step) -> ops.Operation:
+    match step.operation, step.shape:
+        case ops.Conv(kernel, bias, (1, 1), "same", (1, 1), groups=1), (int(height), int(width), _):
+            usual = kernel.dtype == tf.float32 and kernel.shape[:2] == (3, 3)
+            if usual and winograd.pays((height, width), min(kernel.shape[2:])):
+                return WinogradConv(winograd.transformed(kernel), bias)
+    return step.operation
 
 
-def _plain(operation: Operation) -> Operation:
-    match operation:
-        case Linear(product=Convolution() as convolution):
-            return replace(operation, product=convolution.plain)
-        case MaxPool(function=Pooling() as pooling):
-            return MaxPool(pooling.plain)
-    return operation
-
-
-def _embedded(operation: Operation) -> Operation:
-    arrays = {name: value.numpy() for name, value in vars(operation).items() if tf.is_tensor(value)}
-    if isinstance(operation, PReLU) and (slope := arrays["slope"]).ndim == 0 and 0 <= slope <= 1:
-        return Activation(partial(tf.nn.leaky_relu, alpha=float(slope)))
+def _embedded(operation: ops.Operation) -> ops.Operation:
+    arrays = {name: value.numpy() for name, value in vars(operation).items() if isinstance(value, tf.Tensor)}
+    if isinstance(operation, ops.PRelu) and (slope := arrays["slope"]).ndim == 0 and 0 <= slope <= 1:
+        return ops.Relu(negative_slope=float(slope))
     return replace(operation, **{name: tf.constant(array) for name, array in arrays.items()})
 
 
-def _rewritten(
-    steps: list[Step], rule: Callable[[Operation, Operation], list[Operation] | None]
-) -> list[Step]:
-    """Replace two consecutive operations by what `rule` makes of them, where nothing else reads the first."""
+def _rewritten(steps: list[Step], rule: Callable[[Step, Step], list[Step] | None]) -> list[Step]:
+    """Replace a step and its only reader by the chain that `rule` makes of them. The wiring is done here."""
     uses = Counter(number for step in steps for number in step.inputs)
     result: list[Step] = []
     numbers = [0]
     for step in steps:
         inputs = tuple(numbers[number] for number in step.inputs)
-        operations: list[Operation] = [step.operation]
-        source = inputs[0]
+        chain, source = [step], inputs[0]
         sole_reader = len(inputs) == 1 and source > 0 and uses[step.inputs[0]] == 1
-        if sole_reader and (replacement := rule(result[source - 1].operation, step.operation)):
-            first, *operations = replacement
-            result[source - 1] = replace(result[source - 1], operation=first)
-        for operation in operations:
-            result.append(Step(operation, inputs, step.call))
+        if sole_reader and (replacement := rule(result[source - 1], step)):
+            first, *chain = replacement
+            result[source - 1] = replace(first, inputs=result[source - 1].inputs)
+        for link in chain:
+            result.append(replace(link, inputs=inputs))
             inputs = (len(result),)
         numbers.append(inputs[0])
     return result
 
 
-def _shorter(first: Operation, second: Operation) -> list[Operation] | None:
-    match first, second:
-        case Linear() as linear, Affine() as affine:
-            return _folded(linear, affine)
-        case Activation(), MaxPool():
-            return [second, first]
+def _shorter(first: Step, second: Step) -> list[Step] | None:
+    match first.operation, second.operation:
+        case ops.Linear() as linear, ops.Affine() as affine if folded := _folded(linear, affine):
+            return [replace(first, operation=folded)]
+        case ops.Monotone(), ops.Maximum():
+            return [second, replace(first, shape=second.shape)]
     return None
 
 
-def _prelu_after_pooling(first: Operation, second: Operation) -> list[Operation] | None:
-    if isinstance(first, PReLU) and first.slope.shape.rank == 0 and isinstance(second, MaxPool):
-        return [Unbounded(partial(_if_not_monotone, first)), second, first]
-    return None
-
-
-def _if_not_monotone(prelu: PReLU, x: tf.Tensor) -> tf.Tensor:
+def _prelu_after_pooling(first: Step, second: Step) -> list[Step] | None:
     """A negative slope must act before pooling. It leaves nothing negative, so acting again does no harm."""
-    return tf.cond(prelu.slope < 0, lambda: prelu(x), lambda: x)
+    match first.operation, second.operation:
+        case ops.PRelu(slope), ops.Maximum() if slope.shape.rank == 0:
+            return [
+                replace(first, operation=PReluIfNegative(slope)),
+                second,
+                replace(first, shape=second.shape),
+            ]
+    return None
 
 
-def _folded(linear: Linear, affine: Affine) -> list[Operation] | None:
+def _folded(linear: ops.Linear, affine: ops.Affine) -> ops.Linear | None:
     """One `Linear` for both, if `affine` treats all positions of a channel alike."""
-    if any(constant.shape.rank > 1 for constant in (affine.scale, affine.offset, affine.mean)):
-        return None
-    shape = linear.kernel.shape
     # A depthwise kernel spreads its output channels over its last two axes.
-    channels = shape[-2:] if linear.depthwise else shape[-1:]
+    channels = linear.kernel.shape[-2 if isinstance(linear, ops.DepthwiseConv) else -1 :]
     count = channels.num_elements()
-    if any(c.shape.num_elements() not in (1, count) for c in (affine.scale, affine.offset, affine.mean)):
+    if any(
+        constant.shape not in ([], [1], [count]) for constant in (affine.scale, affine.offset, affine.mean)
+    ):
         return None
     scale = tf.broadcast_to(affine.scale, [count])
     bias = ((0.0 if linear.bias is None else linear.bias) - affine.mean) * scale + affine.offset
-    return [replace(linear, kernel=linear.kernel * tf.reshape(scale, channels), bias=bias)]
-
-
-def _cast(step: Step, dtype: str) -> Step:
-    linear = step.operation
-    # Our head is too small to matter for speed, and bfloat16 would round the logits to three digits.
-    if not isinstance(linear, Linear) or isinstance(step.call.layer, CenterDense):
-        return step
-    bias = None if linear.bias is None else tf.cast(linear.bias, dtype)
-    return replace(step, operation=replace(linear, kernel=tf.cast(linear.kernel, dtype), bias=bias))
+    return replace(linear, kernel=linear.kernel * tf.reshape(scale, channels), bias=bias)

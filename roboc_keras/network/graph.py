@@ -79,6 +79,21 @@ def calls(model: keras.Model) -> list[Call]:
     return reader.calls
 
 
+def output_shapes(calls: list[Call], input_shape: Shape) -> list[Shape]:
+    """The shape of each value, from 0 on, for an input that settles the model's free sizes."""
+    values = [keras.KerasTensor((1, *input_shape))]
+    for call in calls:
+        inputs = [values[number] for number in call.inputs]
+        if call.node is None:
+            values.append(inputs[0])
+        elif None in call.output_shape:
+            args, kwargs = call.arguments(*inputs)
+            values.append(call.layer.compute_output_spec(*args, **kwargs))
+        else:
+            values.append(keras.KerasTensor((1, *call.output_shape), call.node.outputs[0].dtype))
+    return [tuple(value.shape[1:]) for value in values]
+
+
 def has_graph(model: keras.Layer) -> bool:
     """Whether `model` is Functional, or Sequential with a known input shape, and has no `call` of its own."""
     return type(model).call in (Functional.call, keras.Sequential.call) and hasattr(model, "outputs")
