@@ -101,7 +101,7 @@ def keras_folders(root: Path, size: tuple[int, int]) -> None:
 
 def idx_by_hand() -> None:
     """Needs Debian's dataset-fashion-mnist."""
-    with gzip.open(rk.data.loading.DEBIAN_FOLDER / "train-images-idx3-ubyte.gz") as file:
+    with gzip.open(rk.data.lookup.DEBIAN_FOLDER / "train-images-idx3-ubyte.gz") as file:
         read_epoch(np.frombuffer(file.read(), np.uint8, offset=16).reshape(-1, 28, 28, 1))
 
 
@@ -127,7 +127,7 @@ def compare(root: Path, count: int) -> None:
     row(label, peer, lambda: keras_folders(photos, (64, 64)), photos, image_size=64)
     npz = write_npz(root / "data.npz", count)
     row(f"{count:,} images, .npz", "numpy.load", lambda: read_epoch(np.load(npz)["x_train"]), npz)
-    if rk.data.loading.DEBIAN_FOLDER.exists():
+    if rk.data.lookup.DEBIAN_FOLDER.exists():
         row("60,000 images, IDX archives", "gzip.open", idx_by_hand, "fashion_mnist")
     name = write_tfds(root / "tfds", count)
     label = f"{count:,} images, prepared by TFDS"

@@ -66,6 +66,16 @@ def test_rare_layouts_run_as_in_keras_and_have_bounds(build):
     assert bounds.certify(model, x, np.argmax(model(x), axis=1), Linf(1e-6)).all()
 
 
+@pytest.mark.parametrize("shape", [(6,), (6, 2)])
+def test_inputs_need_not_be_images(shape):
+    model = chain(layers.Dense(8, "relu"), shape=shape)
+    model.layers[0].bias.assign(np.resize([-1e3, 1.0], 8))
+    x, pruned = images(shape=shape), bounds.without_dead_units(model, shape)
+    assert pruned.layers[0].units == 4
+    np.testing.assert_allclose(forward.logits(pruned)(x), model(x), atol=1e-5)
+    assert np.all(bounds.certified(model, x, np.argmax(model(x), axis=1), 1e-6))
+
+
 def test_free_sizes_are_settled_by_the_images():
     stack = [layers.Conv2D(3, 3), layers.Reshape((-1, 3)), layers.GlobalMaxPooling1D()]
     model = keras.Sequential([keras.Input((None, None, 2)), *stack])

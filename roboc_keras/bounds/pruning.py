@@ -51,7 +51,7 @@ def without_dead_units(classifier: keras.Model, image_shape: tuple[int, ...]) ->
         return classifier
     operations = _narrowed([step.operation for step in steps], image_shape)
     linears = [operation for operation in operations if isinstance(operation, ops.Linear)]
-    weights = [weight for linear in linears for weight in (linear.kernel, linear.bias)]
+    weights = [np.asarray(weight) for linear in linears for weight in (linear.kernel, linear.bias)]
     if not linears or sum(map(np.size, weights)) > (1 - _LEAST_SAVING) * classifier.count_params():
         return classifier
     copies = [rule_for(_LAYERS, operation)(operation) for operation in operations]

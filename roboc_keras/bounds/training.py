@@ -26,7 +26,7 @@ def margin_bounds(
     body, tail = split(shortened(bounded_steps(classifier)))
 
     def bound(lower: tf.Tensor, upper: tf.Tensor, labels: tf.Tensor) -> tf.Tensor:
-        features: Box = interpret(in_dtype(body, dtype), Ends(lower, upper), image_of)
-        return margins_over(features, tail, labels)
+        box: Box = Ends(lower, upper)
+        return margins_over(interpret(in_dtype(body, dtype), box, image_of), tail, labels)
 
     return allowing_empty_batch(bound, lower, upper, tf.cast(labels, tf.int32))

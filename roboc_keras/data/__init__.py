@@ -2,6 +2,6 @@
 
 from roboc_keras.data.copies import count_copies
 from roboc_keras.data.dataset import Dataset, Split, as_pixels, subset
-from roboc_keras.data.loading import load
+from roboc_keras.data.lookup import load
 
 __all__ = ["Dataset", "Split", "as_pixels", "count_copies", "load", "subset"]

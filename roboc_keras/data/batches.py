@@ -49,6 +49,6 @@ def _mapped(
     remaining = iter(files)
     with ThreadPoolExecutor(min(os.cpu_count() or 1, _MOST_THREADS)) as pool:
         while chunk := list(itertools.islice(remaining, rows)):
-            # A thumbnail's time goes on Python, where threads only contend for the interpreter lock.
+            # Decoding a small file is mostly Python code, which threads would only slow down.
             small = all(file.size() < _SMALL_FILE_BYTES for file in chunk[::64])
             yield chunk, list((map if small else pool.map)(function, chunk))

@@ -4,7 +4,6 @@ import io
 import itertools
 import os
 import shutil
-import sys
 import time
 import warnings
 from collections.abc import Callable, Iterable, Iterator
@@ -13,6 +12,7 @@ from pathlib import Path
 from typing import IO, Any
 
 import numpy as np
+import platformdirs
 from filelock import FileLock
 from tqdm import tqdm
 from xxhash import xxh3_64
@@ -48,8 +48,8 @@ def cached(
         return _mapped(path)
 
 
-def remembered(identity: object, state: object, compute: Callable[[], Any]) -> np.ndarray:
-    """A result that fits in memory, cached in the same way."""
+def cached_value(identity: object, state: object, compute: Callable[[], Any]) -> np.ndarray:
+    """What `compute()` gives, as an array in memory. It is kept on disk as in `cached`."""
     return np.array(cached(identity, state, 1, lambda: iter([np.asarray(compute())[None]]))[0])
 
 
@@ -64,13 +64,8 @@ def stamp(path: str | Path) -> tuple[int, ...]:
 
 
 def _folder() -> Path:
-    if chosen := os.environ.get("ROBOC_CACHE_DIR"):
-        root = Path(chosen).expanduser()
-    elif sys.platform == "darwin":
-        root = Path.home() / "Library" / "Caches" / "roboc_keras"
-    else:
-        variable = "LOCALAPPDATA" if sys.platform == "win32" else "XDG_CACHE_HOME"
-        root = Path(os.environ.get(variable) or Path.home() / ".cache") / "roboc_keras"
+    usual = platformdirs.user_cache_path("roboc_keras", appauthor=False, opinion=False)
+    root = Path(os.environ.get("ROBOC_CACHE_DIR") or usual).expanduser()
     folder = root / "decoded-images"
     try:
         folder.mkdir(mode=0o700, parents=True, exist_ok=True)

@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 
 from roboc_keras.data import split_names
-from roboc_keras.data.cache import cached, remembered, stamp
+from roboc_keras.data.cache import cached, cached_value, stamp
 from roboc_keras.data.dataset import SPLITS
 from roboc_keras.data.images import Encoded, natural_shape
 from roboc_keras.data.pools import FilePool, Source
@@ -95,7 +95,7 @@ def _prepare(name: str, builder: Any, data_dir: Path | None) -> None:
     )
     if name == "fashion_mnist":
         advice += " On Debian or Ubuntu, `apt install dataset-fashion-mnist` is enough."
-    # The record lists every variant's files, so with some in place the others may not be needed.
+    # `url_infos` lists the files of every config, so those that are missing may not be needed.
     if missing and (len(missing) == len(files) or not builder.BUILDER_CONFIGS) and not _reachable(missing[0]):
         raise OSError(f"{name} is not on this machine and cannot be downloaded. {advice}")
     try:
@@ -149,7 +149,7 @@ class _Stored(FilePool):
 
         # Cached, because starting TFDS's pipeline takes longer than all else in a repeated load.
         return self.count > 0 and bool(
-            remembered((self.identity, "first label"), self.state, first_label) >= 0
+            cached_value((self.identity, "first label"), self.state, first_label) >= 0
         )
 
     def natural_shape(self) -> tuple[int, ...]:

@@ -36,7 +36,7 @@ class Dataset:
         sketch: With `train`, a JSON value by which `load(trained_on=sketch)` knows `train` and `validation`.
         test_source: What `test` is: "test", "validation", "held-back tenth" or "all images".
         named: Whether this is a published set, loaded by name.
-        labels_are_outputs: Whether the labels count a model's outputs, as in an evaluation's own file.
+        labels_are_outputs: Whether the labels are a model's output indices, as in `adversarial.npz`.
         max_value: The stored value that became 1, unless the images are 8-bit or floats in [0, 1].
         held_back: How many images were kept out of `train` for testing, if the data has no splits of its own.
         can_be_tested: Whether the data holds anything besides training images.
@@ -93,7 +93,7 @@ class Dataset:
         return "\n  ".join(lines)
 
     def matched_to(self, class_names: Sequence[str] | None, classes: int) -> "Dataset":
-        """The same images, labelled as a model with these names (or None) and `classes` outputs counts."""
+        """The same images, with labels renumbered for a model of these names (or None) and outputs."""
         used = np.unique(np.concatenate([split.labels for split in self.splits.values()])).tolist()
         table = np.arange(self.classes)
         if self.class_names is None:

@@ -19,8 +19,8 @@ class Peak(NamedTuple):
         return white / 16 < self.value <= white
 
 
-def plain_white(peak: Peak, subject: str) -> float:
-    """The top of the one usual range that the images fill."""
+def inferred_white(peak: Peak, subject: str) -> float:
+    """The white of the usual range (1, 255, or 10 to 16 bits) that `peak` points to. Raises if unclear."""
     if peak.value <= 1:
         return 1
     if (127 if peak.is_float else 16) < peak.value <= 255:

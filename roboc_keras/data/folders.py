@@ -7,7 +7,7 @@ from collections.abc import Collection, Iterable, Sequence
 
 import numpy as np
 
-from roboc_keras.data.cache import remembered
+from roboc_keras.data.cache import cached_value
 from roboc_keras.data.dataset import SPLITS
 from roboc_keras.data.images import Encoded, is_grey, natural_shape
 from roboc_keras.data.layout import Classes
@@ -52,7 +52,7 @@ class ListedFiles(FilePool):
             # Colour is dropped only if no file at all has any.
             return height, width, 1 if channels == 1 and all(map(is_grey, self._files())) else 3
 
-        return remembered((self.identity, "shape"), self.state, survey).tolist()
+        return cached_value((self.identity, "shape"), self.state, survey).tolist()
 
     def _files(self) -> Iterable[Encoded]:
         return map(self.root.image, self.paths)

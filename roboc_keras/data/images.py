@@ -67,7 +67,7 @@ class Encoded:
 def decode(encoded: Encoded, shape: Shape, white: float | None = None) -> np.ndarray:
     """uint8 pixels of `shape`: upright, on white where transparent, and stretched to fit.
 
-    `white` is the stored value that becomes 255. Above 255, it applies to deep files alone.
+    `white` is the stored value that becomes 255. Above 255, it applies only to files of over 8 bits.
     """
     with _opened(encoded, whole=True) as (image, content):
         # libjpeg shrinks by 2, 4 or 8 for less than the cost of decoding in full.
@@ -100,10 +100,10 @@ def peak(encoded: Encoded) -> tuple[bool, depth.Peak]:
         return deep is not None, depth.Peak(highest, image.mode == "F")
 
 
-def is_deep(encoded: Encoded) -> bool:
+def has_over_8_bits(encoded: Encoded) -> bool:
     """Reads the header alone."""
     with _opened(encoded) as (image, _):
-        return _is_deep(image)
+        return _has_over_8_bits(image)
 
 
 def draft_side(shape: Shape) -> int:
@@ -177,7 +177,7 @@ def _orientation(image: Image.Image) -> int:
     image.info.pop("xmp", None)
     image.info.pop("XML:com.adobe.xmp", None)
     orientation = image.getexif().get(ExifTags.Base.Orientation, 1)
-    image.info.pop("exif", None)  # Or Pillow rewrites the block on turning the image, and odd tags fail.
+    image.info.pop("exif", None)  # Pillow would rewrite it when rotating, and fail on odd tags.
     return orientation
 
 
@@ -187,7 +187,7 @@ def _upright(image: Image.Image) -> Image.Image:
     return image
 
 
-def _is_deep(image: Image.Image) -> bool:
+def _has_over_8_bits(image: Image.Image) -> bool:
     if image.format in ("PNG", "TIFF") and image.mode.startswith("RGB"):
         return any(_DEEP_COLOUR.search(str(tile.args)) for tile in getattr(image, "tile", ()))
     return image.mode.startswith(("I", "F"))
@@ -195,7 +195,7 @@ def _is_deep(image: Image.Image) -> bool:
 
 def _stored(image: Image.Image, content: bytes) -> tuple[Image.Image, np.ndarray | None]:
     """The upright image as grey or RGB, and its `(H, W, C)` values if it has more than 8 bits."""
-    if not _is_deep(image):
+    if not _has_over_8_bits(image):
         return _opaque(_upright(image)), None
     if not image.mode.startswith("RGB"):
         return image, _values(_upright(image))
@@ -228,10 +228,10 @@ def _lossless_key(image: Image.Image, deep: np.ndarray | None) -> int:
 
 
 def _eight_bit(image: Image.Image, values: np.ndarray, white: float | None) -> Image.Image:
-    """Pillow's own conversion clips deep grey images to white."""
+    """Pillow's own conversion clips 16-bit grey images to white."""
     if image.mode == "F" and white in (None, 65535) and (white is None or values.max() <= 1):
         white = 1
-    elif white is None:  # A stray deep file among 8-bit ones.
+    elif white is None:  # A stray 16-bit file among 8-bit ones.
         white = 65535
         if 0 < values.max() < 2**14:
             raise ValueError(f"it is a 16-bit file whose values reach only {values.max()}. {depth.REMEDY}")

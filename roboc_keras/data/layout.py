@@ -10,7 +10,7 @@ from roboc_keras.data.tree import Folder
 
 
 class NoClassFoldersError(ValueError):
-    """The labels may still be in a table."""
+    """A folder holds no class folders. The caller may still find labels in a CSV file."""
 
 
 @dataclass(frozen=True)
@@ -22,7 +22,7 @@ class Classes:
 
 
 def unwrapped(root: Folder) -> Folder:
-    """Unpacking an archive often adds a level, which is passed through unless it is a split."""
+    """`root` without the extra levels of lone folders that unpacking an archive often adds."""
     while (inner := _lone_folder(root)) and not root.tables:
         if _is_split_of_classes(inner) or not (inner.tables or (inner.folders and _is_wrapper(inner))):
             break
@@ -41,12 +41,12 @@ def find_splits(root: Folder, splits_inside_classes: bool) -> dict[str, Classes]
         return inside
     said = split_names.splits_among(root.folders)
     contents = {name: _contents(root.folders[name], meaning.split) for name, meaning in said.items()}
-    # A folder named "train" that holds no folders is the class of trains.
+    # A folder named "train" that holds no folders is a class (railway trains), and not a split.
     labelled = {name: meaning for name, meaning in said.items() if contents[name].folders}
     if found := split_names.assigned(labelled, f"{root.path} has two folders"):
         if others := [name for name in root.folders if name not in found.values()]:
             if len(found) == 1:
-                _require_no_class(root, next(iter(found.values())), others)
+                _refuse_split_that_may_be_a_class(root, next(iter(found.values())), others)
             warnings.warn(
                 f"Skipped {listed(others)} in {root.path}: not a split of class folders.", stacklevel=1
             )
@@ -61,8 +61,8 @@ def find_splits(root: Folder, splits_inside_classes: bool) -> dict[str, Classes]
     return {UNSPLIT: Classes(root, root.folders)}
 
 
-def _require_no_class(root: Folder, name: str, others: list[str]) -> None:
-    """`train/2020` beside `bus/2020` and `car/2020` is more likely a class than a split."""
+def _refuse_split_that_may_be_a_class(root: Folder, name: str, others: list[str]) -> None:
+    """Refuse a "split" that may be a class, as `train` is in `train/2020`, `bus/2020` and `car/2020`."""
     inner = root.folders[name].folders.keys()
     alike = [other for other in others if inner & root.folders[other].folders.keys()]
     if len(alike) > 1:
@@ -78,12 +78,12 @@ def _lone_folder(folder: Folder) -> Folder | None:
 
 
 def _is_wrapper(folder: Folder) -> bool:
-    """A lone folder with images of its own is a class, unless its subfolders outnumber them."""
+    """Whether a lone folder is only an extra level. One with more images than subfolders is a class."""
     return not folder.holds_images or len(folder.folders) > len(folder.files)
 
 
 def _is_split_of_classes(folder: Folder) -> bool:
-    """`train`, with class folders, is. `training_data` is not, if it holds `train` and `test`."""
+    """True of `train/` with class folders inside; False of `training_data/` with `train/` and `test/`."""
     inner = {meaning.split for meaning in split_names.splits_among(folder.folders).values()}
     meaning = split_names.parsed(folder.path.name)
     if meaning is None or not meaning.is_plain or not inner <= {meaning.split}:

@@ -92,7 +92,7 @@ def _are_outputs(names: Sequence[str], classes: int) -> bool:
 
 
 def _loosely(name: str) -> str:
-    """A folder cannot be named "T-shirt/top", so case, separators and leading zeros are passed over."""
+    """A folder cannot be named "T-shirt/top", so case, separators and leading zeros are ignored."""
     if name.isdecimal():
         return name.lstrip("0")
     return re.sub(r"(?<=\w)[\s_/\\:-]+(?=\w)", " ", normalised(name).casefold().strip())

@@ -86,7 +86,7 @@ def _paired_keys(path: Path, stored: Sequence[str], wanted: Collection[str]) -> 
 
 
 class _Array:
-    """One array inside the archive. Only its header is read at first, and held to the member's real size."""
+    """One array inside the archive. At first only its header is read, and checked against its size."""
 
     def __init__(self, path: Path, key: str) -> None:
         self.path, self.key = path, key

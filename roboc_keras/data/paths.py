@@ -59,17 +59,17 @@ def _read_tree(name: str, root: Folder, options: Options) -> Source:
 
 
 def _only_hold_images(classes: Classes) -> bool:
-    """Folders such as `images`, or `images_part_1` beside `images_part_2`, are no classes."""
+    """Whether the folders are mere containers, such as `images`, or `images_part_1` and `images_part_2`."""
     names = {tuple(split_names.words(name)) for name in classes.folders}
     generic = all(any(split_names.is_filler(word) for word in words) for words in names)
     return len(classes.folders) == 1 or (generic and len(names) == 1)
 
 
 def _require_agreement(name: str, root: Folder, tables: list[str]) -> None:
-    """Folders that each hold several of a table's labels may be patients or days, and not classes."""
+    """Refuse folders whose images have different labels in a table: they may be patients, and not classes."""
     try:
         pools = [opened() for opened in read_tables(name, root, tables).pools.values()]
-    except ValueError:  # Then the tables are notes, and no second account of the labels.
+    except ValueError:  # The tables do not label the images, so there is nothing to compare.
         return
     labels: dict[str, int] = {}
     for pool in pools:

@@ -10,7 +10,7 @@ from typing import ClassVar
 import numpy as np
 
 from roboc_keras.data import batches, images
-from roboc_keras.data.cache import cached, checksum, remembered
+from roboc_keras.data.cache import cached, cached_value, checksum
 from roboc_keras.data.dataset import Split
 from roboc_keras.data.depth import Peak, require_within
 from roboc_keras.data.images import Encoded, Shape
@@ -34,16 +34,16 @@ class Pool(ABC):
 
     @cached_property
     def keys(self) -> np.ndarray:
-        return remembered((self.identity, "keys"), self.state, self._keys)
+        return cached_value((self.identity, "keys"), self.state, self._keys)
 
     @cached_property
     def has_usual_range(self) -> bool:
         """Whether a sample holds only 8-bit images, or floats in [0, 1]. If so, `peak` is not needed."""
-        return bool(remembered((self.identity, "usual range"), self.state, self._has_usual_range))
+        return bool(cached_value((self.identity, "usual range"), self.state, self._has_usual_range))
 
     @cached_property
     def peak(self) -> Peak:
-        value, is_float = remembered((self.identity, "peak"), self.state, self._peak)
+        value, is_float = cached_value((self.identity, "peak"), self.state, self._peak)
         return Peak(float(value), bool(is_float))
 
     def load(self, shape: Shape, white: float | None, split: str, chosen: np.ndarray) -> Split:
@@ -68,7 +68,11 @@ class Pool(ABC):
 
 @dataclass(frozen=True)
 class Source:
-    """`pools` opens each stored split, or `UNSPLIT` alone. Only those that are needed get opened."""
+    """A dataset as it is stored.
+
+    `pools` has a function that opens each split, so that only the needed ones are read. Data without splits
+    has the one key `UNSPLIT`.
+    """
 
     name: str
     pools: Mapping[str, Callable[[], Pool]]
@@ -110,10 +114,10 @@ class FilePool(Pool):
         return np.fromiter(batches.each(images.key, self._files()), np.uint64)
 
     def _has_usual_range(self) -> bool:
-        return not any(map(images.is_deep, self._sample()))
+        return not any(map(images.has_over_8_bits, self._sample()))
 
     def _peak(self) -> Peak:
-        # Where there are deep files, the 8-bit ones beside them say nothing about their range.
+        # Files of over 8 bits take precedence, since 8-bit files beside them say nothing about their range.
         return max(batches.each(images.peak, self._files()))[1]
 
     def _pixels(self, shape: Shape, white: float | None, chosen: np.ndarray) -> Iterator[np.ndarray]:

@@ -12,7 +12,7 @@ import numpy as np
 
 from roboc_keras.data.copies import copied_rows
 from roboc_keras.data.dataset import SPLITS, Dataset, Split
-from roboc_keras.data.depth import plain_white
+from roboc_keras.data.depth import inferred_white
 from roboc_keras.data.pools import UNSPLIT, Pool, Source
 from roboc_keras.data.shapes import Request
 from roboc_keras.data.sketch import Part, Sketch
@@ -34,7 +34,7 @@ class Options:
 
     @property
     def legacy(self) -> bool:
-        """A run that holds back by name also needs the class order, labels and scale that it began with."""
+        """Whether to load as for a run without a sketch, with that run's class order, labels and scale."""
         return self.hold_back == "name"
 
 
@@ -86,7 +86,7 @@ def select(source: Source, options: Options) -> Dataset:
 
 
 def _stored_splits(source: Source, options: Options) -> dict[str, str]:
-    """For each wanted split that can be had, the stored one that provides it."""
+    """For each wanted split that is available, the name of the stored split that provides it."""
     wanted = options.splits
     if UNSPLIT in source.pools:
         found = {split: UNSPLIT for split in ("train", "test") if split in wanted}
@@ -105,7 +105,10 @@ def _stored_splits(source: Source, options: Options) -> dict[str, str]:
 
 
 def _tenth(pool: Pool, rule: str) -> np.ndarray:
-    """Each image decides for itself, so adding or removing others never moves it to the other side."""
+    """A mask of the tenth that is held back for testing.
+
+    It goes by each image's own hash, so adding or removing other images never moves one in or out.
+    """
     if rule == "name" and pool.paths is not None:
         names = (unicodedata.normalize("NFC", path.rpartition(os.sep)[2]) for path in pool.paths)
         return np.array([zlib.crc32(name.encode(errors="replace")) % _ONE_IN == 0 for name in names])
@@ -115,14 +118,14 @@ def _tenth(pool: Pool, rule: str) -> np.ndarray:
 def _unseen(
     source: Source, stored: str, chosen: np.ndarray, test_source: str, options: Options
 ) -> tuple[np.ndarray, str]:
-    """Those of the `chosen` images that did not train the model, and what they are."""
+    """Those of the `chosen` images that did not train the model, and their `Dataset.test_source`."""
     pool, past = source.pools[stored](), options.past
     for part in past.recognising("train", pool.keys[chosen]):
         if part.held_back:
             chosen, test_source = chosen & _tenth(pool, part.held_back), HELD_BACK
     suspects = pool.keys[chosen]
     if past.recognising("train", suspects):
-        # Copies of the training split beside them are known one by one, and the report counts them.
+        # Exact copies of this data's own training images are no reason to refuse: the report counts them.
         if "train" in source.pools and stored != "train":
             suspects = suspects[~_copies(source, pool, chosen)]
         if past.recognising("train", suspects):
@@ -161,4 +164,4 @@ def _white(source: Source, pool: Pool, options: Options) -> float | None:
     # One scale serves every split, though the brightest pixel may lie in only one of them.
     others = (opened() for opened in source.pools.values())
     highest = max(other.peak for other in others if not other.has_usual_range)
-    return plain_white(highest if pool.peak.suits(highest.value) else pool.peak, source.name)
+    return inferred_white(highest if pool.peak.suits(highest.value) else pool.peak, source.name)

@@ -17,7 +17,7 @@ import numpy as np
 _VERSION = 1
 _VOTES = 8
 _FEWEST_BYTES, _MOST_BYTES = 32, 2048
-_DEVIATIONS = 4.5  # Unrelated images pass this about three times in a million.
+_DEVIATIONS = 4.5  # Unrelated images agree by this many deviations 3 times in a million.
 
 
 @dataclass(frozen=True)

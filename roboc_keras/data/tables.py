@@ -13,7 +13,7 @@ import numpy as np
 
 from roboc_keras.data import split_names
 from roboc_keras.data.batches import sliced
-from roboc_keras.data.cache import cached, remembered
+from roboc_keras.data.cache import cached, cached_value
 from roboc_keras.data.dataset import SPLITS
 from roboc_keras.data.folders import ListedFiles
 from roboc_keras.data.names import in_order, listed, normalised
@@ -37,7 +37,7 @@ def read_split_tables(name: str, folders: Mapping[str, Folder]) -> Source:
 def _source(name: str, tables: Mapping[str, Table]) -> Source:
     contents = {split: _Files(t) if t.file is not None else _Pixels(t) for split, t in tables.items()}
     counts = Counter(label for content in contents.values() for label in content.labels)
-    _require_no_slips(counts, name)
+    _refuse_misspelt_labels(counts, name)
     names = in_order(counts)
     index = {label: number for number, label in enumerate(names)}
     pools: dict[str, Pool] = {}
@@ -77,8 +77,8 @@ def _labelled_tables(folder: Folder, paths: Sequence[str]) -> dict[str, Table]:
     return {UNSPLIT: next(iter(tables.values()))}
 
 
-def _require_no_slips(counts: Counter[str], subject: str) -> None:
-    """A typed label may be a slip for another. Single letters in two cases are two classes."""
+def _refuse_misspelt_labels(counts: Counter[str], subject: str) -> None:
+    """Refuse labels that look like misspellings of others. "a" and "A" count as two classes."""
     texts = [name for name in counts if not name.lstrip("-").isdecimal()]
     if texts and sum(counts[name] for name in texts) == len(texts) < counts.total() / 10:
         raise ValueError(f"{subject} has {listed(texts)} among labels that are numbers. Correct those rows.")
@@ -165,7 +165,7 @@ class _Pixels:
                 "square grey image. The shape of any other cannot be known: save it as an .npz."
             )
         self.state = table.folder.state([table.path])
-        texts = remembered(
+        texts = cached_value(
             (table.path, "labels"),
             self.state,
             lambda: [(table.label_of(row), table.split_of(row)) for row in table.rows()],
@@ -177,7 +177,7 @@ class _Pixels:
                 "Add a header, with their column named 'label'."
             )
         self.values = cached((table.path, "values"), self.state, len(self.labels), self._parsed)
-        self.are_bytes = bool(remembered((table.path, "bytes"), self.state, self._are_bytes))
+        self.are_bytes = bool(cached_value((table.path, "bytes"), self.state, self._are_bytes))
 
     def pool(self, split: str, rows: np.ndarray, labels: np.ndarray) -> Pool:
         return _PixelPool(self, split, np.flatnonzero(rows), labels[rows])

@@ -14,7 +14,7 @@ from roboc_keras.data.images import SUFFIXES, Encoded
 from roboc_keras.data.names import normalised
 from roboc_keras.files import digest
 
-MAX_EXPANSION = 1100  # Deflate cannot pass 1,032.
+MAX_EXPANSION = 1100  # Deflate cannot compress by more than 1,032 to 1.
 MAX_DEPTH = 100
 TABLE_SUFFIXES = (".csv", ".tsv")
 _SYSTEM_NAMES = frozenset(

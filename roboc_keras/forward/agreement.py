@@ -23,8 +23,8 @@ from roboc_keras.state import restored
 
 _PROBED = 8
 _ROUNDS = 16
-"""Two sets of this many draws of one random number lie apart once in 3 · 10⁸ trials."""
-_TURN = threading.RLock()
+"""Passes per comparison. By chance, all of one set of 16 draws exceed all of another once in 3 · 10⁸."""
+_LOCK = threading.RLock()
 
 
 def agrees(classifier: keras.Model, images: Any, *, folded: bool = True) -> bool:
@@ -37,7 +37,7 @@ def agrees(classifier: keras.Model, images: Any, *, folded: bool = True) -> bool
     the others in the batch. The model is left as it was, down to the state of its random layers.
     """
     probe = probe_of(classifier, images)
-    with _undisturbed():
+    with _eager_and_exclusive():
         if not classifier.built:
             classifier(probe, training=False)
         steps = network.read_logits(classifier)
@@ -64,7 +64,7 @@ def reproduces(
     logits_of: Callable[[tf.Tensor], tf.Tensor], classifier: keras.Model, probe: tf.Tensor
 ) -> bool:
     """Whether a compiled form of `classifier` gives the logits of what Keras gives now."""
-    with _undisturbed():
+    with _eager_and_exclusive():
         with restored(classifier.non_trainable_variables):
             outputs = classifier(probe, training=False)
         with restored(classifier.non_trainable_variables):
@@ -87,9 +87,9 @@ def generated_images(image_shape: tuple[int | None, ...]) -> np.ndarray:
 
 
 @contextlib.contextmanager
-def _undisturbed() -> Iterator[None]:
+def _eager_and_exclusive() -> Iterator[None]:
     """Run eagerly in true float32, one thread at a time, since each check resets the model's variables."""
-    with _TURN, tf.init_scope(), true_float32():
+    with _LOCK, tf.init_scope(), true_float32():
         yield
 
 
@@ -138,14 +138,14 @@ def _refuse_changed_weights(classifier: keras.Model, changed: list[keras.Variabl
 
 
 def _refuse_dependence_on_batch(classifier: keras.Model, probe: tf.Tensor) -> None:
-    """Classify faded images alone, and behind harsh ones that change any statistic of the batch.
+    """Classify low-contrast images alone, and again beside speckled ones that shift the batch's statistics.
 
     A random model differs between any two passes. So a difference counts only if it has the same sign between
-    all passes alone and all in company.
+    every pass alone and every pass in the mixed batch.
     """
     kept = 0.25 + 0.5 * np.asarray(probe)[: min(len(probe) // 2, 2)]
-    harsh = np.float32(np.random.default_rng(0).random(kept.shape) < 0.1)
-    batches = np.resize(kept, (2, *kept.shape[1:])), np.concatenate([harsh, kept])  # Never a lone image.
+    speckled = np.float32(np.random.default_rng(0).random(kept.shape) < 0.1)
+    batches = np.resize(kept, (2, *kept.shape[1:])), np.concatenate([speckled, kept])  # Never a lone image.
     draws: tuple[list[np.ndarray], ...] = ([], [])
     for _ in range(_ROUNDS):
         for answers, batch in zip(draws, batches, strict=True):

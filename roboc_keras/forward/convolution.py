@@ -7,8 +7,10 @@ from typing import Any
 import tensorflow as tf
 
 _BLOCK_SIDES = {1: 4, 2: 2, 3: 2, 4: 2}
-"""By channels, the side of a square of pixels with up to 16 values. oneDNN computes 16 channels at once,
-and takes as long for fewer, so the usual gradient to a grey image wastes fifteen parts in sixteen."""
+"""For each number of channels, the side of a square of pixels that holds up to 16 values.
+
+oneDNN computes 16 channels at once and takes as long for fewer, so the usual gradient to a grey image wastes
+15/16 of its work."""
 
 
 @dataclass(frozen=True)

@@ -12,8 +12,8 @@ def all_layers(layer: keras.Layer) -> list[keras.Layer]:
     return layer._flatten_layers()
 
 
-def functional_of(model: keras.Model) -> Functional | None:
-    """The model that holds the graph of `model`. A Sequential model has none until it knows its input."""
+def functional_of(model: keras.Model) -> Any:
+    """The `Functional` that holds the graph of `model`. None while a Sequential model's input is unknown."""
     return model._functional if isinstance(model, keras.Sequential) else model
 
 

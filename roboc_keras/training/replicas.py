@@ -9,7 +9,7 @@ def count() -> int:
     return tf.distribute.get_replica_context().num_replicas_in_sync
 
 
-def total(values: Any) -> Any:
+def sum_over_all(values: Any) -> Any:
     """The sum of each tensor in `values` over all replicas."""
     return tf.distribute.get_replica_context().all_reduce("SUM", values) if count() > 1 else values
 
@@ -28,7 +28,7 @@ def seed(base: int, step: tf.Tensor) -> tf.Tensor:
     return tf.stack([base, tf.cast(step, tf.int32) * count() + tf.cast(replica, tf.int32)])
 
 
-def never_empty(images: tf.Tensor, *columns: tf.Tensor) -> list[tf.Tensor]:
+def borrow_if_empty(images: tf.Tensor, *columns: tf.Tensor) -> list[tf.Tensor]:
     """Give one stand-in example, with zeros in `columns`, to a replica that a short batch left with none.
 
     The moments of no images are NaN, and would reach the BatchNorm statistics that all replicas share.
@@ -37,6 +37,8 @@ def never_empty(images: tf.Tensor, *columns: tf.Tensor) -> list[tf.Tensor]:
     if count() == 1:
         return [images, *columns]
     own = tf.minimum(tf.shape(images)[0], 1)
-    firsts, holders = total([tf.reduce_sum(images[:1], axis=0, keepdims=True), tf.cast(own, tf.float32)])
+    firsts, holders = sum_over_all(
+        [tf.reduce_sum(images[:1], axis=0, keepdims=True), tf.cast(own, tf.float32)]
+    )
     stand_in = (firsts / holders)[: 1 - own]
     return [tf.concat([images, stand_in], axis=0), *(tf.pad(column, [[0, 1 - own]]) for column in columns)]

@@ -29,7 +29,7 @@ class ReplicatedModel(ModelWithHooks):
             # Keras clips each replica's gradient before it sums them, and looks for an overflow on the first
             # replica alone. So each gets an equal part of the sum, which is clipped at its true scale.
             scale = self.optimizer.scale_loss(tf.ones([]))
-            summed = replicas.total([tf.convert_to_tensor(gradient) for gradient in gradients])
+            summed = replicas.sum_over_all([tf.convert_to_tensor(gradient) for gradient in gradients])
             clipped = clip_gradients(optimizer, [gradient / scale for gradient in summed])
             # Clipping by value would hide an overflow, which 0 · ∞ = NaN keeps in sight.
             gradients = [

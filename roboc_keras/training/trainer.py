@@ -151,8 +151,8 @@ class AdversarialTrainer(ReplicatedModel):
     def train_step(self, data: Any) -> dict[str, tf.Tensor]:
         images, labels, weights, indices = self._unpack(data)
         step, examples = self.optimizer.iterations, tf.shape(images)[0]
-        batch = replicas.total(tf.cast(examples, tf.float32))
-        images, labels, weights = replicas.never_empty(images, labels, weights)
+        batch = replicas.sum_over_all(tf.cast(examples, tf.float32))
+        images, labels, weights = replicas.borrow_if_empty(images, labels, weights)
         move_seed, attack_seed, layer_seed = tf.unstack(tf.random.split(replicas.seed(self.seed, step), 3))
         self._reseed(self.classifier, layer_seed)
 
@@ -182,7 +182,7 @@ class AdversarialTrainer(ReplicatedModel):
         """`attacked_accuracy` is under the training attack alone, so it overstates: see `rk.evaluate`."""
         images, labels, weights, _ = self._unpack(data)
         examples = tf.shape(images)[0]
-        images, labels, weights = replicas.never_empty(images, labels, weights)
+        images, labels, weights = replicas.borrow_if_empty(images, labels, weights)
         network = Network(self.classifier)
         attacked = self._attack_cold(images, labels, 1.0, replicas.seed(self.seed, 0), "float32")
         losses = self.objective(network, images, attacked, labels, self.attack.ball.epsilon)

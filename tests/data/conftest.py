@@ -7,7 +7,7 @@ import pytest
 def own_folders(tmp_path, monkeypatch):
     monkeypatch.setenv("ROBOC_CACHE_DIR", str(tmp_path / "cache"))
     monkeypatch.setenv("TFDS_DATA_DIR", str(tmp_path / "tensorflow_datasets"))
-    monkeypatch.setattr("roboc_keras.data.loading.DEBIAN_FOLDER", tmp_path / "debian")
+    monkeypatch.setattr("roboc_keras.data.lookup.DEBIAN_FOLDER", tmp_path / "debian")
 
 
 @pytest.fixture(autouse=True)

@@ -1,4 +1,5 @@
 import os
+import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
@@ -87,3 +88,11 @@ def test_too_little_disk_is_reported_before_the_work(monkeypatch):
 def test_the_cache_is_private_and_read_only(entries):
     assert not ones("a").flags.writeable
     assert entries()[0].parent.stat().st_mode & 0o077 == 0
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="other systems have other places")
+def test_the_default_place_is_the_system_s_cache_folder(tmp_path, monkeypatch):
+    monkeypatch.delenv("ROBOC_CACHE_DIR")
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    assert cache.cached_value("identity", "state", lambda: 7) == 7
+    assert len(list((tmp_path / "roboc_keras" / "decoded-images").glob("*.npy"))) == 1

@@ -14,10 +14,10 @@ import numpy as np
 import pytest
 import requests
 
-from roboc_keras.data import catalog, idx, load, loading
+from roboc_keras.data import catalog, idx, load, lookup
 from tests.data.support import idx_files, noise, write
 
-DEBIAN = loading.DEBIAN_FOLDER
+DEBIAN = lookup.DEBIAN_FOLDER
 needs_debian = pytest.mark.skipif(not DEBIAN.is_dir(), reason="needs Debian's dataset-fashion-mnist")
 
 
@@ -26,7 +26,7 @@ def test_the_sample_is_small_and_has_every_class():
     assert (dataset.train.images.shape, dataset.test.images.shape) == ((5000, 28, 28, 1), (1000, 28, 28, 1))
     assert dataset.class_names[dataset.test.labels[0]] == "Ankle boot"
     assert np.bincount(dataset.test.labels).min() > 80
-    assert sum(path.stat().st_size for path in Path(loading.__file__).parent.glob("sample/*")) < 3_000_000
+    assert sum(path.stat().st_size for path in Path(lookup.__file__).parent.glob("sample/*")) < 3_000_000
 
 
 def test_a_named_set_is_converted_on_request():
@@ -37,7 +37,7 @@ def test_a_named_set_is_converted_on_request():
 
 @needs_debian
 def test_debians_package_loads_without_tfds_and_begins_with_the_sample(monkeypatch):
-    monkeypatch.setattr(loading, "DEBIAN_FOLDER", DEBIAN)
+    monkeypatch.setattr(lookup, "DEBIAN_FOLDER", DEBIAN)
     monkeypatch.delattr(catalog, "_builder")
     dataset, sample = load("fashion_mnist"), load("fashion_mnist_sample")
     assert (len(dataset.train), len(dataset.test)) == (60_000, 10_000)
@@ -56,7 +56,7 @@ def test_mnist_and_fashion_mnist_are_not_taken_for_each_other(shared_data, tmp_p
     shutil.copy(DEBIAN / "t10k-images-idx3-ubyte.gz", mixed)
     with pytest.raises(ValueError, match="belongs to fashion_mnist, not mnist"):
         load("mnist", data_dir=mixed, splits=["test"])
-    monkeypatch.setattr(loading, "DEBIAN_FOLDER", DEBIAN)
+    monkeypatch.setattr(lookup, "DEBIAN_FOLDER", DEBIAN)
     assert load("fashion_mnist", data_dir=shared_data / "mnist", splits=["test"]).test.labels[0] == 9
 
 
