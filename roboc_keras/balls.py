@@ -12,16 +12,16 @@ from typing import ClassVar
 import tensorflow as tf
 
 from roboc_keras.per_example import (
-    by_largest,
+    bisect,
+    broadcastable,
     clip,
-    filled,
+    divided_by_largest,
+    finite_gradient,
     flat,
-    followed,
     in_range,
-    least,
     scaled,
-    total,
-    wide,
+    sum_each,
+    water_fill,
 )
 
 
@@ -47,7 +47,7 @@ class Ball(abc.ABC):
     def direction(self, gradient: tf.Tensor, at: tf.Tensor | None = None) -> tf.Tensor:
         """An uphill step of length 1 from the point `at`, whatever the gradient's scale.
 
-        Entries that are not finite count as `per_example.followed` says.
+        Entries that are not finite count as `per_example.finite_gradient` says.
         """
 
     @abc.abstractmethod
@@ -80,7 +80,7 @@ class Ball(abc.ABC):
     def unit(self, perturbation: tf.Tensor) -> tf.Tensor:
         """Each perturbation scaled to length 1. Zero stays zero."""
         # Dividing by the largest entry first keeps squares from underflowing or overflowing.
-        perturbation = by_largest(perturbation)
+        perturbation = divided_by_largest(perturbation)
         return scaled(perturbation, tf.math.reciprocal_no_nan(self.norm(perturbation)))
 
 
@@ -110,14 +110,14 @@ class L2(Ball):
     name = "l2"
 
     def norm(self, perturbation: tf.Tensor) -> tf.Tensor:
-        return tf.sqrt(total(tf.square(perturbation)))
+        return tf.sqrt(sum_each(tf.square(perturbation)))
 
     def direction(self, gradient: tf.Tensor, at: tf.Tensor | None = None) -> tf.Tensor:
-        return self.unit(_unblocked(followed(gradient, at), at))
+        return self.unit(_unblocked(finite_gradient(gradient, at), at))
 
     def project(self, images: tf.Tensor, candidate: tf.Tensor) -> tf.Tensor:
         perturbation = candidate - images
-        squares = filled(self.epsilon**2, tf.square(perturbation), tf.square(clip(candidate) - images))
+        squares = water_fill(self.epsilon**2, tf.square(perturbation), tf.square(clip(candidate) - images))
         return clip(images + tf.sign(perturbation) * tf.sqrt(squares))
 
     def _uniform(self, images: tf.Tensor, seed: tf.Tensor) -> tf.Tensor:
@@ -132,14 +132,14 @@ class L1(Ball):
     name = "l1"
 
     def norm(self, perturbation: tf.Tensor) -> tf.Tensor:
-        return total(tf.abs(perturbation))
+        return sum_each(tf.abs(perturbation))
 
     def direction(self, gradient: tf.Tensor, at: tf.Tensor | None = None) -> tf.Tensor:
         """Move the steepest 1% of the pixels that are free to move (Tramèr and Boneh, 2019).
 
         The steepest step proper moves a single pixel, and would need thousands of steps.
         """
-        gradient = _unblocked(followed(gradient, at), at)
+        gradient = _unblocked(finite_gradient(gradient, at), at)
         pixels = tf.shape(flat(gradient))[1]
         return sparse_step(gradient, 1 + (pixels - 1) // 100)
 
@@ -149,10 +149,12 @@ class L1(Ball):
         size, inside_box = tf.abs(perturbation), tf.abs(clip(candidate) - images)
 
         def lowered(by: tf.Tensor) -> tf.Tensor:
-            return tf.minimum(tf.nn.relu(size - wide(by, size)), inside_box)
+            return tf.minimum(tf.nn.relu(size - broadcastable(by, size)), inside_box)
 
-        threshold = least(lambda by: total(lowered(by)) <= self.epsilon, tf.reduce_max(flat(size), axis=1))
-        threshold = tf.where(total(inside_box) <= self.epsilon, 0.0, threshold)
+        threshold = bisect(
+            lambda by: sum_each(lowered(by)) <= self.epsilon, tf.reduce_max(flat(size), axis=1)
+        )
+        threshold = tf.where(sum_each(inside_box) <= self.epsilon, 0.0, threshold)
         return clip(images + tf.sign(perturbation) * lowered(threshold))
 
     def _uniform(self, images: tf.Tensor, seed: tf.Tensor) -> tf.Tensor:
@@ -175,9 +177,9 @@ def sparse_step(gradient: tf.Tensor, count: tf.Tensor) -> tf.Tensor:
     size = tf.abs(flat(gradient))
     largest = tf.math.top_k(size, tf.maximum(tf.reduce_max(count), 1)).values
     last = tf.broadcast_to(count - 1, tf.shape(size)[:1])
-    kept = tf.abs(gradient) >= wide(tf.gather(largest, last, batch_dims=1), gradient)
+    kept = tf.abs(gradient) >= broadcastable(tf.gather(largest, last, batch_dims=1), gradient)
     signs = tf.sign(gradient) * tf.cast(kept, tf.float32)
-    return scaled(signs, tf.math.reciprocal_no_nan(total(tf.abs(signs))))
+    return scaled(signs, tf.math.reciprocal_no_nan(sum_each(tf.abs(signs))))
 
 
 def _unblocked(gradient: tf.Tensor, at: tf.Tensor | None) -> tf.Tensor:

@@ -19,12 +19,12 @@ def finite(values: tf.Tensor) -> tf.Tensor:
     return tf.where(tf.math.is_nan(values), tf.zeros_like(values), tf.clip_by_value(values, -1e30, 1e30))
 
 
-def followed(gradient: tf.Tensor, at: tf.Tensor | None = None) -> tf.Tensor:
+def finite_gradient(gradient: tf.Tensor, at: tf.Tensor | None = None) -> tf.Tensor:
     """The gradient at the images `at`, made finite so that a step can follow it. NaN becomes 0.
 
-    At full size, an infinite entry would take the whole of an L1 or L2 step, so it keeps only its sign.
-    But one that leads from an end of [0, 1] inwards is a true steep slope, like a square root's at 0. It
-    counts as much as the steepest finite entry.
+    An infinite entry would use up the whole of an L1 or L2 step, so it becomes tiny and keeps only its sign.
+    The exception is a pixel at 0 or 1 whose gradient points into [0, 1]. That slope is real, like a square
+    root's at 0, so the entry becomes as large as the largest finite one.
     """
 
     def mended() -> tf.Tensor:
@@ -40,7 +40,7 @@ def followed(gradient: tf.Tensor, at: tf.Tensor | None = None) -> tf.Tensor:
     return tf.cond(tf.reduce_sum(tf.abs(gradient)) <= 1e30, lambda: gradient, mended)
 
 
-def by_largest(values: tf.Tensor) -> tf.Tensor:
+def divided_by_largest(values: tf.Tensor) -> tf.Tensor:
     """Each example made finite and divided by its largest magnitude."""
     values = finite(values)
     return scaled(values, 1 / tf.maximum(tf.reduce_max(tf.abs(flat(values)), axis=1), 1e-37))
@@ -52,22 +52,22 @@ def flat(values: tf.Tensor) -> tf.Tensor:
     return tf.reshape(values, [shape[0], tf.reduce_prod(shape[1:])])
 
 
-def total(values: tf.Tensor) -> tf.Tensor:
+def sum_each(values: tf.Tensor) -> tf.Tensor:
     """The sum over each example, `(batch,)`."""
     return tf.reduce_sum(values, axis=list(range(1, len(values.shape))))
 
 
-def wide(numbers: tf.Tensor, like: tf.Tensor) -> tf.Tensor:
+def broadcastable(numbers: tf.Tensor, like: tf.Tensor) -> tf.Tensor:
     """One number per example, shaped to broadcast against `like`."""
     return tf.reshape(numbers, [-1] + [1] * (len(like.shape) - 1))
 
 
 def scaled(values: tf.Tensor, factors: tf.Tensor) -> tf.Tensor:
     """Each example times its own factor."""
-    return values * wide(factors, values)
+    return values * broadcastable(factors, values)
 
 
-def least(holds: Callable[[tf.Tensor], tf.Tensor], high: tf.Tensor) -> tf.Tensor:
+def bisect(holds: Callable[[tf.Tensor], tf.Tensor], high: tf.Tensor) -> tf.Tensor:
     """Bisect [0, `high`] to float32 precision for the least value that `holds`; `high` itself must."""
 
     def halve(high: tf.Tensor, width: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
@@ -76,9 +76,12 @@ def least(holds: Callable[[tf.Tensor], tf.Tensor], high: tf.Tensor) -> tf.Tensor
     return tf.while_loop(lambda *_: True, halve, (high, high / 2), maximum_iterations=24)[0]
 
 
-def filled(needed: tf.Tensor, rate: tf.Tensor, room: tf.Tensor, weight: float | tf.Tensor = 1.0) -> tf.Tensor:
-    """min(t · rate, room) for the t at which its weighted sum is `needed`, or all the room if that is less.
+def water_fill(
+    needed: tf.Tensor, rate: tf.Tensor, room: tf.Tensor, weight: float | tf.Tensor = 1.0
+) -> tf.Tensor:
+    """Grow each entry at its `rate`, up to its `room`, until the weighted sum of all entries is `needed`.
 
+    That is min(t · rate, room) for one t per example, or all the room if even that is not enough.
     The sum is concave and piecewise linear in t, so Newton's method from 0 never overshoots, and is exact
     after a few steps. That is far cheaper than sorting the knots.
     """
@@ -86,12 +89,12 @@ def filled(needed: tf.Tensor, rate: tf.Tensor, room: tf.Tensor, weight: float | 
 
     def improve(time: tf.Tensor, _: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
         size = scaled(rate, time)
-        missing = needed - total(weight * tf.minimum(size, room))
-        slope = total(gain * tf.cast(size < room, tf.float32))
+        missing = needed - sum_each(weight * tf.minimum(size, room))
+        slope = sum_each(gain * tf.cast(size < room, tf.float32))
         more = tf.clip_by_value(tf.math.divide_no_nan(missing, slope), 0.0, 1e30)
         more.set_shape(time.shape)
         return time + more, tf.reduce_any(more > 1e-5 * time)
 
-    start = (tf.zeros_like(total(rate)), tf.constant(True))
+    start = (tf.zeros_like(sum_each(rate)), tf.constant(True))
     time, _ = tf.while_loop(lambda _, moving: moving, improve, start, maximum_iterations=100)
     return tf.minimum(scaled(rate, time), room)

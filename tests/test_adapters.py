@@ -91,11 +91,11 @@ def test_what_cannot_be_adapted_is_refused_with_the_cause():
         (keras.Model([inputs, keras.Input((2,))], rivals["size"]), {}, "2 inputs"),
         (chain(shape=(35,)), {}, "image_shape"),
         (chain(shape=(35,)), {"image_shape": GREY}, r"takes images of shape \(35,\)"),
-        (chain(shape=GREY), {"image_shape": (6, 6)}, "height, width, channels"),
+        (chain(shape=GREY), {"image_shape": (6, 0, 1)}, "height, width, channels"),
         (chain(shape=GREY), {"preprocess": "imagenet"}, "3 channels"),
         (chain(shape=GREY), {"preprocess": "torch"}, "must be a range"),
         (chain(head=layers.Dense(1, "softmax")), {}, "softmax of one output"),
-        ("model.keras", {}, "must be a Keras model"),
+        ("model.pt", {}, "a PyTorch module, or"),
     ]:
         with pytest.raises(ValueError, match=message):
             rk.adapt(model, **options)

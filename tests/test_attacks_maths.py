@@ -8,8 +8,9 @@ from scipy.special import log_softmax
 
 from roboc_keras.attacks import losses
 from roboc_keras.attacks.apgd import checkpoint_windows
+from roboc_keras.attacks.examples import Examples
 from roboc_keras.attacks.fab import shortest_moves
-from roboc_keras.attacks.square import pattern, window_side
+from roboc_keras.attacks.square import pattern, window_sides
 from roboc_keras.balls import L1, L2, Linf
 from tests.attacks_support import ORDER, lengths
 
@@ -33,7 +34,7 @@ def test_losses_match_their_formulas():
 
 
 def test_log_odds_climb_the_same_way_as_cross_entropy():
-    rows = {"labels": LABELS}
+    rows = Examples(None, LABELS)
     ours, plain = (
         losses.probe(tf.identity, tf.constant(LOGITS), rows, loss)[1] for loss in ("ce", "plain_ce")
     )
@@ -112,10 +113,14 @@ def test_square_pattern_is_a_bump_above_a_dip(ball, power, side):
     expected = np.zeros((12, 11))
     expected[2 : 2 + side, 1 : 1 + side] = unit(np.vstack([bump(side // 2), -bump(side - side // 2)]))
     offsets = [tf.range(12.0)[None] - 2, tf.range(11.0)[None] - 1]
-    np.testing.assert_allclose(pattern(ball, offsets, tf.constant(float(side)))[0], expected, atol=1e-6)
+    np.testing.assert_allclose(pattern(ball, offsets, [tf.constant(float(side))] * 2)[0], expected, atol=1e-6)
 
 
 def test_square_windows_shrink_on_schedule():
-    shape, queries = tf.TensorShape((None, 28, 28, 1)), (0, 10, 11, 51, 4001, 9000)
-    assert [window_side(float(query), shape, Linf(1)) for query in queries] == [25, 25, 18, 13, 2, 1]
-    assert [window_side(float(query), shape, L2(1)) for query in queries] == [25, 25, 19, 13, 3, 3]
+    def sides(ball, *grid):
+        shape, queries = tf.TensorShape((None, *grid, 1)), (0, 10, 11, 51, 4001, 9000)
+        return np.transpose([window_sides(float(query), shape, ball) for query in queries]).tolist()
+
+    assert sides(Linf(1), 28, 28) == [[25, 25, 18, 13, 2, 1]] * 2
+    assert sides(L2(1), 28, 28) == [[25, 25, 19, 13, 3, 3]] * 2
+    assert sides(Linf(1), 1, 1000) == [[1] * 6, [800, 800, 400, 200, 6, 2]]

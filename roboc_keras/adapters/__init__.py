@@ -1,19 +1,30 @@
 """Users' models as classifiers: opening their files, and fitting their inputs and outputs to ours."""
 
-from roboc_keras.adapters.bridge import has_gradients, surrogate_of
+from roboc_keras.adapters.any_model import SUFFIXES, adapt, adapted, file_of, load, open_model
+from roboc_keras.adapters.bridge import (
+    Bridge,
+    has_gradients,
+    require_unrounded_scores,
+    surrogate_of,
+    weights_of,
+)
+from roboc_keras.adapters.callbacks import original_errors
 from roboc_keras.adapters.keras_files import load_keras
-from roboc_keras.adapters.keras_models import adapt, adapted
-from roboc_keras.adapters.model_files import SUFFIXES, file_of, load
 from roboc_keras.adapters.ranges import require_input_range
 
 __all__ = [
     "SUFFIXES",
+    "Bridge",
     "adapt",
     "adapted",
     "file_of",
     "has_gradients",
     "load",
     "load_keras",
+    "open_model",
+    "original_errors",
     "require_input_range",
+    "require_unrounded_scores",
     "surrogate_of",
+    "weights_of",
 ]

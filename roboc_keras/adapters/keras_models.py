@@ -1,64 +1,29 @@
-"""Any Keras image model as a classifier."""
+"""A Keras model on TensorFlow as a classifier."""
 
 import dataclasses
 import math
 from typing import Any
 
 import keras
-import numpy as np
 import tensorflow as tf
 
-from roboc_keras import inputs, provenance
+from roboc_keras import provenance
 from roboc_keras.adapters import layouts
 from roboc_keras.adapters.layouts import Shape
 from roboc_keras.adapters.outputs import gives_probabilities, sample_outputs, scores_in
 from roboc_keras.binary import TwoClasses
 from roboc_keras.forward.agreement import generated_images
 from roboc_keras.heads.preprocessing import Preprocess, converted
-from roboc_keras.internals.keras import functional_of
+from roboc_keras.internals.keras import all_layers, functional_of, node_of
 from roboc_keras.layers import Tensor
 from roboc_keras.network import endings, graph
 
-PREPROCESS_LAYER = "adapted_pixels"
-
-
-def adapt(
-    model: keras.Model,
-    image_shape: tuple[int, ...] | None = None,
-    preprocess: Preprocess | None = None,
-    surrogate: Any = None,
-) -> keras.Model:
-    """`model` as a classifier, from images `(batch, H, W, C)` in [0, 1] to logits.
-
-    The result shares the weights of `model`, and is `model` itself if that is a classifier already.
-
-    Args:
-        model: its input may be `(H, W)`, a flat vector, or channels first. Its output may be one logit or
-            one sigmoid, which become two classes, or a dictionary with the scores under a name like "logits".
-        image_shape: `(H, W, C)`, where the model's input does not tell it.
-        preprocess: what `model` expects in place of pixels in [0, 1]: a range such as `(0, 255)`,
-            "imagenet", "caffe", or a function of pixels from 0 to 255 such as `resnet50.preprocess_input`.
-    """
-    if image_shape is not None and (
-        len(image_shape) != 3 or any(size is not None and size < 1 for size in image_shape)
-    ):
-        raise ValueError(f"`image_shape` must be (height, width, channels), but is {image_shape!r}.")
-    if surrogate is not None:
-        raise ValueError("The model has gradients of its own. Leave out `surrogate`.")
-    return fitted(model, image_shape, preprocess)
-
-
-def adapted(model: keras.Model, images: Any, labels: Any) -> tuple[keras.Model, np.ndarray, np.ndarray]:
-    """The classifier for these images, with the arrays as `inputs.checked` returns them."""
-    images, labels = inputs.checked(images, labels)
-    classifier = adapt(model, images.shape[1:])
-    inputs.require_classes(classifier, images.shape[1:], labels)
-    return classifier, images, labels
+_PREPROCESS_LAYER = "adapted_pixels"
 
 
 @tf.autograph.experimental.do_not_convert
 def fitted(model: keras.Model, shape: Shape | None, preprocess: Preprocess | None = None) -> keras.Model:
-    """As `adapt`, for inputs of any rank. It may be called while a graph is traced."""
+    """As `adapt`, for a Keras model. It may be called while a graph is traced."""
     if not isinstance(model, keras.Layer):
         raise ValueError(f"The classifier must be a Keras model, but is a {type(model).__name__}.")
     record = provenance.of(model)
@@ -74,6 +39,15 @@ def fitted(model: keras.Model, shape: Shape | None, preprocess: Preprocess | Non
     if record and classifier is not model:
         provenance.attach(classifier, dataclasses.replace(record, input_range=(0.0, 1.0)))
     return classifier
+
+
+def conversion_in(classifier: keras.Model) -> tuple[bool, Any, Any] | None:
+    """Whether the outermost `preprocess` of `classifier` reverses the channels, and its scale and offset."""
+    for layer in all_layers(classifier):
+        if layer.name == _PREPROCESS_LAYER:
+            is_reversed = not isinstance(node_of(layer.input).operation, keras.layers.InputLayer)
+            return is_reversed, layer.scale, layer.offset
+    return None
 
 
 def _wrapped(model: keras.Model, shape: Shape, preprocess: Preprocess | None) -> keras.Model:
@@ -97,7 +71,7 @@ def _wrapped(model: keras.Model, shape: Shape, preprocess: Preprocess | None) ->
         shape = (*model.inputs[0].shape[1:-1], shape[-1])
     x = images = keras.Input(shape, dtype="float32")
     if preprocess is not None:
-        x = converted(x, preprocess, PREPROCESS_LAYER)
+        x = converted(x, preprocess, _PREPROCESS_LAYER)
     x = scores_in(model(rearranging(x) if rearranging else x))
     if is_lone:
         x = _two_classes(model, taken, x)

@@ -1,5 +1,6 @@
 """Which output of a model holds its scores, and what they are."""
 
+from collections.abc import Callable
 from typing import Any
 
 import keras
@@ -52,14 +53,24 @@ def gives_probabilities(model: keras.Layer, input_shape: Shape, scores_of: Funct
     squash = endings.final_squash(model) if has_head else None
     if has_head and not (squash == "softmax" and scores_of):
         return squash in ("sigmoid", "softmax")
-    # Logits leave [0, 1] for some of these inputs, which reach far beyond any image.
+
+    def run(images: np.ndarray) -> np.ndarray:
+        return np.asarray(tf.cast(scores_in(sample_outputs(model, images, scores_of)), tf.float32))
+
+    return are_probabilities(run, input_shape, sum_to_one=bool(squash))
+
+
+def are_probabilities(
+    run: Callable[[np.ndarray], np.ndarray], input_shape: Shape, sum_to_one: bool = False
+) -> bool:
+    """Whether `run` stays in [0, 1] even on inputs far beyond any image, where logits would leave it."""
     noise = generated_images(input_shape)
     for pair in (noise[:2], -noise[2:], 300 * noise[2:], -300 * noise[:2]):
-        scores = np.asarray(tf.cast(scores_in(sample_outputs(model, pair, scores_of)), tf.float32))
-        if (scores < 0).any() or (scores > 1).any() or (squash and abs(scores.sum() - 2) > 0.1):
+        scores = run(pair)
+        if (scores < 0).any() or (scores > 1).any() or (sum_to_one and abs(scores.sum() - 2) > 0.1):
             return False
     # A last layer that is still at zero gives logits too.
-    return bool(np.any(scores_in(sample_outputs(model, noise[:2], scores_of))))
+    return bool(np.any(run(noise[:2])))
 
 
 def _name(tensor: Tensor, index: int) -> str:

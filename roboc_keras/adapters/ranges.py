@@ -1,65 +1,78 @@
 """Finding out that a model expects other pixel values than [0, 1]."""
 
-import functools
 import math
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import keras
 import numpy as np
 import tensorflow as tf
 
 from roboc_keras import forward, inputs, provenance
-from roboc_keras.adapters.keras_models import PREPROCESS_LAYER, adapt
+from roboc_keras.adapters.any_model import adapt
+from roboc_keras.adapters.bridge import stated_conversion, surrogate_of
 from roboc_keras.adapters.outputs import gives_probabilities
 from roboc_keras.data import as_pixels
 from roboc_keras.heads.preprocessing import conversion
 from roboc_keras.state import restored
 
 Candidate = tuple[float, float] | str
-Scores = Callable[[Candidate], np.ndarray]
+Scores = Callable[[np.ndarray, Candidate | None], np.ndarray]
+"""The scores of some rows of the images, with another `preprocess` or as the classifier stands."""
+Finding = tuple[Candidate, str]
+"""A better `preprocess`, and the evidence for it."""
 
-_MOST_IMAGES, _FEWEST_IMAGES, _MOST_VALUES = 512, 64, 2**23
-_LEAST_EVIDENCE = 2.5
+_FEWEST_IMAGES, _MOST_IMAGES, _MOST_VALUES = 64, 512, 2**23
+_SECOND_LOOK = 4
+"""A gain that is too small to tell from chance is measured again on this many times the images."""
+_EVIDENCE_FOR_LARGE_GAIN = 2.5
 """In standard errors. Seven images that turn right, with none that turns wrong, are just enough."""
+_SMALL_GAIN, _EVIDENCE_FOR_SMALL_GAIN = 0.02, 4.0
 
 
-def require_input_range(classifier: keras.Model, images: Any, labels: Any = None) -> None:
-    """Raise ValueError, naming the `preprocess` that works, if `classifier` does far better on another range.
+def require_input_range(classifier: Any, images: Any, labels: Any = None) -> None:
+    """Raise ValueError, naming the `preprocess` that works, if `classifier` does better on another range.
 
     `images` are in [0, 1], or uint8. All classes count alike. Without `labels`, only a model that hardly
     responds to [0, 1] is found out. Not checked: a model that is untrained, that has a provenance, or that
-    was adapted with `preprocess=(0, 1)`.
+    was adapted with `preprocess=(0, 1)`. A surrogate is checked too.
     """
     if labels is None:
         images = inputs.checked_images(images, allow_uint8=True)
     else:
         images, labels = inputs.checked(images, labels, allow_uint8=True)
     classifier = adapt(classifier, images.shape[1:])
-    given = next(
-        (layer for layer in getattr(classifier, "layers", ()) if layer.name == PREPROCESS_LAYER), None
-    )
-    is_vouched_for = (given.scale, given.offset) == (1, 0) if given else provenance.of(classifier)
-    if is_vouched_for or _is_untrained(classifier):
-        return
-    forward.agrees(classifier, images)
-    rows = _sample(np.zeros(len(images), int) if labels is None else labels, images[0].size)
-    pixels = as_pixels(images[rows])
-    # Another `preprocess` would take the place of the given one.
-    bare = keras.Model(given.output, classifier.outputs[0]) if given else classifier
-    scores = functools.partial(_scores, bare, pixels)
-    present = _scores(classifier, pixels, (0, 1))
-    if labels is None:
-        found = None if given else _livelier(classifier, pixels.shape[1:], present, scores)
-    else:
-        found = _more_accurate(present, scores, _candidates(pixels, plain=bool(given)), labels[rows])
-    if found:
+    if found := _better_range(classifier, images, labels):
         candidate, evidence = found
         flag = candidate if isinstance(candidate, str) else f"{candidate[0]:g},{candidate[1]:g}"
         raise ValueError(
             f"The model expects another input range: {evidence}. Pass --preprocess={flag}, or in Python use "
             f"rk.adapt(model, preprocess={candidate!r}). To insist on [0, 1], pass --preprocess=0,1."
         )
+    surrogate = surrogate_of(classifier)
+    if surrogate is not None and (found := _better_range(surrogate, images, labels)):
+        raise ValueError(
+            f"The surrogate expects another input range than the model: {found[1]}. "
+            f"Give it as rk.adapt(surrogate, preprocess={found[0]!r})."
+        )
+
+
+def _better_range(classifier: keras.Model, images: np.ndarray, labels: np.ndarray | None) -> Finding | None:
+    stated = stated_conversion(classifier, images.shape[-1])
+    is_vouched_for = stated == (False, 1, 0) if stated else provenance.of(classifier)
+    if is_vouched_for or _is_untrained(classifier):
+        return None
+    forward.agrees(classifier, images)
+    count = min(max(_MOST_VALUES // images[0].size, _FEWEST_IMAGES), _MOST_IMAGES)
+
+    def scores(rows: np.ndarray, candidate: Candidate | None) -> np.ndarray:
+        return _scores(classifier, images, rows, stated, candidate)
+
+    if labels is None:
+        rows = _sample(np.zeros(len(images), int), count)
+        return None if stated else _livelier(classifier, images.shape[1:], rows, scores)
+    candidates = _candidates(as_pixels(images[_sample(labels, count)]), plain=bool(stated))
+    return _more_accurate(scores, candidates, labels, count)
 
 
 def _is_untrained(classifier: keras.Model) -> bool:
@@ -68,12 +81,11 @@ def _is_untrained(classifier: keras.Model) -> bool:
     return bool(offsets) and not any(weight.numpy().any() for weight in offsets)
 
 
-def _sample(labels: np.ndarray, values: int) -> np.ndarray:
+def _sample(labels: np.ndarray, count: int) -> np.ndarray:
     """Rows taken from each class in turn, so that rare classes are all there."""
     order = np.random.default_rng(0).permutation(len(labels))
     order = order[np.argsort(labels[order], kind="stable")]
     turn = np.arange(len(order)) - np.searchsorted(labels[order], labels[order])
-    count = min(max(_MOST_VALUES // values, _FEWEST_IMAGES), _MOST_IMAGES)
     return np.sort(order[np.argsort(turn, kind="stable")[:count]])
 
 
@@ -86,49 +98,90 @@ def _candidates(pixels: np.ndarray, plain: bool) -> list[Candidate]:
     return [*candidates, (round(-mean / deviation, 2), round((1 - mean) / deviation, 2))]
 
 
-def _scores(model: keras.Model, pixels: np.ndarray, candidate: Candidate) -> np.ndarray:
-    reverse, scale, offset = conversion(candidate, pixels.shape[-1])
-    ordered, size = pixels[..., ::-1] if reverse else pixels, forward.batch_size(model, pixels.shape[1:])
-    scores = []
-    with forward.true_float32(), restored(model.non_trainable_variables):
-        for start in range(0, len(pixels), size):
-            batch = ordered[start : start + size] * scale + offset
+def _scores(
+    classifier: keras.Model, images: np.ndarray, rows: np.ndarray, stated: Any, candidate: Candidate | None
+) -> np.ndarray:
+    size, scores = forward.batch_size(classifier, images.shape[1:]), []
+    with forward.true_float32(), restored(classifier.non_trainable_variables):
+        for start in range(0, len(rows), size):
+            batch = as_pixels(images[rows[start : start + size]])
+            batch = batch if candidate is None else _converted(batch, candidate, stated)
             paired = np.resize(batch, (max(len(batch), 2), *batch.shape[1:]))  # A lone image is far slower.
-            outputs = model(tf.constant(paired, tf.float32), training=False)
+            outputs = classifier(tf.constant(paired, tf.float32), training=False)
             scores.append(tf.cast(outputs, tf.float32)[: len(batch)])
     return np.concatenate(scores)
 
 
+def _converted(pixels: np.ndarray, candidate: Candidate, stated: Any) -> np.ndarray:
+    """What the classifier's `stated` conversion turns into `candidate`'s, so that this takes its place."""
+    reverse, scale, offset = conversion(candidate, pixels.shape[-1])
+    wanted = (pixels[..., ::-1] if reverse else pixels) * scale + offset
+    reverse, scale, offset = stated or (False, 1, 0)
+    undone = (wanted - np.ravel(offset)) / np.ravel(scale)
+    return undone[..., ::-1] if reverse else undone
+
+
+class _Comparison(NamedTuple):
+    """Mean accuracies over the classes, as the classifier stands and with a candidate, on the same images."""
+
+    before: float
+    after: float
+    evidence: float
+    """The gain in standard errors."""
+
+
 def _more_accurate(
-    present: np.ndarray, scores: Scores, candidates: list[Candidate], labels: np.ndarray
-) -> tuple[Candidate, str] | None:
-    _, classes, counts = np.unique(labels, return_inverse=True, return_counts=True)
-    weights = 1 / (len(counts) * counts[classes])
-    right = present.argmax(axis=1) == labels
-    accuracy = weights @ right
-    least_gain = min(max((1 - accuracy) / 2, 0.03), 0.1)
+    scores: Scores, candidates: list[Candidate], labels: np.ndarray, count: int
+) -> Finding | None:
+    rows, classes = _sample(labels, count), len(np.unique(labels))
     # On a single class, a model that gives every image that class would look best.
-    if len(counts) < 2 or accuracy + least_gain > 1:
+    if classes < 2:
         return None
-    hits = [scores(candidate).argmax(axis=1) == labels for candidate in candidates]
-    accuracies = np.array(hits) @ weights
+
+    def hits(rows: np.ndarray, candidate: Candidate | None) -> np.ndarray:
+        try:
+            return scores(rows, candidate).argmax(axis=1) == labels[rows]
+        except Exception:
+            if candidate is None:
+                raise
+            return np.zeros(len(rows), bool)  # The model refuses inputs outside its range.
+
+    right = hits(rows, None)
+    if _compared(right, right, labels[rows]).before + _SMALL_GAIN > 1:
+        return None
+    results = [_compared(right, hits(rows, candidate), labels[rows]) for candidate in candidates]
     # Of the ranges that do about equally well, the commonest is the likeliest.
-    best = int(np.argmax(accuracies >= accuracies.max() - min(max(accuracies.max() - accuracy, 0) / 4, 0.03)))
-    change = hits[best].astype(int) - right
-    evidence = max(part.sum() / (math.hypot(*part) or 1) for part in (change, weights * change))
-    chance = 1 / len(counts)
-    works = accuracies[best] >= chance + 0.2 * (1 - chance)
-    if not works or accuracies.max() - accuracy < least_gain or evidence < _LEAST_EVIDENCE:
+    top = max(result.after for result in results)
+    slack = min(max(top - results[0].before, 0) / 4, 0.03)
+    candidate, result = next(
+        pair for pair in zip(candidates, results, strict=True) if pair[1].after >= top - slack
+    )
+    if result.after < 1 / classes + 0.2 * (1 - 1 / classes):  # It is hardly better than guessing.
         return None
-    return candidates[best], (
-        f"its mean accuracy over the classes is {accuracy:.1%} as it stands, and {accuracies[best]:.1%} with "
-        "the pixels converted"
+    large_gain = min(max((1 - result.before) / 2, 0.03), 0.1)
+    if top - result.before < large_gain or result.evidence < _EVIDENCE_FOR_LARGE_GAIN:
+        if 1 < result.evidence < _EVIDENCE_FOR_SMALL_GAIN and len(labels) > count:
+            rows = _sample(labels, _SECOND_LOOK * count)
+            result = _compared(hits(rows, None), hits(rows, candidate), labels[rows])
+        if result.after - result.before < _SMALL_GAIN or result.evidence < _EVIDENCE_FOR_SMALL_GAIN:
+            return None
+    return candidate, (
+        f"its mean accuracy over the classes is {result.before:.1%} as it stands, and {result.after:.1%} "
+        "with the pixels converted"
     )
 
 
+def _compared(before: np.ndarray, after: np.ndarray, labels: np.ndarray) -> _Comparison:
+    _, classes, counts = np.unique(labels, return_inverse=True, return_counts=True)
+    weights, change = 1 / (len(counts) * counts[classes]), after.astype(int) - before
+    evidence = max(part.sum() / (math.hypot(*part) or 1) for part in (change, weights * change))
+    return _Comparison(weights @ before, weights @ after, evidence)
+
+
 def _livelier(
-    classifier: keras.Model, image_shape: tuple[int, ...], present: np.ndarray, scores: Scores
-) -> tuple[Candidate, str] | None:
+    classifier: keras.Model, image_shape: tuple[int, ...], rows: np.ndarray, scores: Scores
+) -> Finding | None:
+    present = scores(rows, None)
     are_probabilities = gives_probabilities(classifier, image_shape)
 
     def spread(values: np.ndarray) -> float:
@@ -137,8 +190,8 @@ def _livelier(
 
     if len(present) < 16 or spread(present) > 0.1:
         return None
-    wide = scores((0, 255))
-    classes = wide.argmax(axis=1)
-    if spread(wide) < 1 or not np.ptp(classes) or np.mean(classes == present.argmax(axis=1)) > 0.8:
+    as_bytes = scores(rows, (0, 255))
+    classes = as_bytes.argmax(axis=1)
+    if spread(as_bytes) < 1 or not np.ptp(classes) or np.mean(classes == present.argmax(axis=1)) > 0.8:
         return None
     return (0, 255), "it gives all images nearly the same scores in [0, 1], and tells them apart in [0, 255]"

@@ -5,6 +5,7 @@ from roboc_keras.attacks.base import Attack
 from roboc_keras.attacks.carlini_wagner import CarliniWagner
 from roboc_keras.attacks.cleverhans import CleverhansFGM, CleverhansPGD
 from roboc_keras.attacks.deepfool import DeepFool
+from roboc_keras.attacks.examples import Examples
 from roboc_keras.attacks.fab import FAB
 from roboc_keras.attacks.functions import as_attack
 from roboc_keras.attacks.pgd import FGSM, PGD, SLIDE, DensePGD
@@ -22,6 +23,7 @@ __all__ = [
     "CleverhansPGD",
     "DeepFool",
     "DensePGD",
+    "Examples",
     "Square",
     "as_attack",
 ]

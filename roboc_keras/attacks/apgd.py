@@ -2,28 +2,29 @@
 
 import dataclasses
 import functools
-from typing import ClassVar
+from typing import Any, ClassVar, NamedTuple, TypeVar
 
 import numpy as np
 import tensorflow as tf
 
 from roboc_keras.attacks import losses
 from roboc_keras.attacks.base import Attack
-from roboc_keras.attacks.compiled import CompiledClassifier, LogitsOf, Rows
-from roboc_keras.attacks.search import search, select
-from roboc_keras.attacks.survivors import on_survivors
+from roboc_keras.attacks.compiled import CompiledClassifier, LogitsOf
+from roboc_keras.attacks.examples import Examples
+from roboc_keras.attacks.loop import run_steps, select
+from roboc_keras.attacks.restarts import best_of_runs
 from roboc_keras.balls import L1, Ball, sparse_step
-from roboc_keras.per_example import followed, scaled, total
+from roboc_keras.per_example import finite_gradient, scaled, sum_each
 
 
 @dataclasses.dataclass(frozen=True)
 class APGD(Attack):
-    """`restarts` runs of `steps` steps at each target, each on the examples still standing.
+    """`restarts` runs of `steps` steps at each target, each on the examples not yet broken.
 
     The targets are the `targets` highest wrong classes after the first `skip_targets`; with 0 the loss is
     untargeted. `samples` averages every gradient over that many passes, for a random classifier.
     `step_size` is the first step, in pixel units: by default 2 ε, or ε in L1.
-    Returns the first misclassified point, or else the best one.
+    Returns the first successful point, or else the one with the highest loss.
     """
 
     steps: int = 100
@@ -53,21 +54,42 @@ class APGD(Attack):
             return f"apgd-{self.loss}"
         return "apgd-t" if self.loss == "dlr" else f"apgd-t-{self.loss}"
 
-    def _search(self, victim: CompiledClassifier, rows: Rows, random: np.random.Generator) -> np.ndarray:
+    @property
+    def takes_target(self) -> bool:  # type: ignore[override]
+        """With `targets`, the attack chooses its own."""
+        return not self.targets
+
+    @property
+    def ascent_steps(self) -> int:
+        return self.steps
+
+    def caveat(self, classes: int) -> str | None:
+        needed = losses.classes_for_dlr(targeted=self.targets > 0)
+        if self.loss != "dlr" or classes >= needed:
+            return None
+        return (
+            f"The DLR loss of {self.name} needs {needed} classes and the classifier has {classes}, so the "
+            "plain margin took its place."
+        )
+
+    def perturb(
+        self, classifier: CompiledClassifier, examples: Examples, random: np.random.Generator
+    ) -> np.ndarray:
         run = self._run_l1 if isinstance(self.ball, L1) else self._run
-        return on_survivors(
-            victim,
-            rows,
-            functools.partial(run, victim, random),
+        return best_of_runs(
+            classifier,
+            examples,
+            functools.partial(run, classifier, random),
             restarts=self.restarts,
             targets=self.targets,
             skip_targets=self.skip_targets,
             samples=self.samples,
         )
 
-    def _run(self, victim: CompiledClassifier, random: np.random.Generator, rows: Rows) -> np.ndarray:
-        images, ball = rows["images"], self.ball
-        start = rows.get("candidate")
+    def _run(
+        self, classifier: CompiledClassifier, random: np.random.Generator, examples: Examples
+    ) -> np.ndarray:
+        images, start, ball = examples.images, examples.start, self.ball
         if start is None:
             noise = (
                 random.uniform(-1, 1, images.shape)
@@ -75,148 +97,187 @@ class APGD(Attack):
                 else random.normal(size=images.shape)
             )
             start = ball.shrink(images, images + ball.epsilon * ball.unit(noise.astype(np.float32))).numpy()
-        rows = _first_rows(rows, start, 2 * ball.epsilon if self.step_size is None else self.step_size)
-        rows |= {
-            "previous": start,
-            "last_loss": np.full(len(images), np.inf, np.float32),
-            "checked_loss": rows["best_loss"],
-            "rises": np.zeros(len(images), np.float32),
-            "halved": np.ones(len(images), bool),
-        }
-        windows = checkpoint_windows(self.steps)
-        return search(victim, _step, rows, self.steps + 1, ball=ball, windows=windows, **self._probing)
+        each = functools.partial(np.full, len(images), dtype=np.float32)
+        state = _State(
+            candidate=start,
+            best=start,
+            best_gradient=np.zeros_like(start),
+            best_loss=each(-np.inf),
+            step_size=each(2 * ball.epsilon if self.step_size is None else self.step_size),
+            previous=start,
+            previous_loss=each(np.inf),
+            rises=each(0),
+            checkpoint_loss=each(-np.inf),
+            halved=np.ones(len(images), bool),
+        )
+        settings = {"ball": ball, "windows": checkpoint_windows(self.steps), **self._loss_settings}
+        return run_steps(classifier, _step, examples, state, self.steps + 1, **settings)
 
-    def _run_l1(self, victim: CompiledClassifier, random: np.random.Generator, rows: Rows) -> np.ndarray:
-        images = rows["images"]
-        best, phases = rows.get("candidate"), [(1, self.steps)]
+    def _run_l1(
+        self, classifier: CompiledClassifier, random: np.random.Generator, examples: Examples
+    ) -> np.ndarray:
+        images, best, phases = examples.images, examples.start, [(1, self.steps)]
         if best is None:
-            # Larger balls first: they show which pixels matter.
+            # Balls of 3 ε and 2 ε come first: they show which pixels matter.
             best = images + random.standard_normal(images.shape, np.float32)
             early = 3 * self.steps // 10
             phases = [(3, early), (2, early), (1, self.steps - 2 * early)]
+        each = functools.partial(np.full, len(images), dtype=np.float32)
         for radius, steps in phases:
             ball = L1(radius * self.ball.epsilon)
             start = ball.project(images, best).numpy()
             step_size = float(ball.epsilon if self.step_size is None else radius * self.step_size)
-            changed = np.count_nonzero(start != images, axis=(1, 2, 3)).astype(np.float32)
-            phase = _first_rows(rows, start, step_size) | {"changed": changed}
-            schedule = {"full_step": step_size, "period": max(steps // 25, 1), "radius": radius}
-            best = search(victim, _step_l1, phase, steps + 1, ball=ball, **schedule, **self._probing)
+            state = _StateL1(
+                candidate=start,
+                best=start,
+                best_gradient=np.zeros_like(start),
+                best_loss=each(-np.inf),
+                step_size=each(step_size),
+                changed=(start != images).reshape(len(images), -1).sum(axis=1, dtype=np.float32),
+            )
+            settings = {"ball": ball, "full_step": step_size, "period": max(steps // 25, 1), "radius": radius}
+            best = run_steps(
+                classifier, _step_l1, examples, state, steps + 1, **settings, **self._loss_settings
+            )
         return best
 
     @property
-    def _probing(self) -> Rows:
+    def _loss_settings(self) -> dict[str, Any]:
         return {"loss": self.loss, "samples": self.samples if self.samples > 1 else None}
 
 
 def checkpoint_windows(steps: int) -> np.ndarray:
     """For each step count, the length of the window that ends there, or 0 if it is no checkpoint."""
-    window, shrink, least = (max(steps * percent // 100, 1) for percent in (22, 3, 6))
+    window, shrink, shortest = (max(steps * percent // 100, 1) for percent in (22, 3, 6))
     windows, end = np.zeros(steps + 1, np.float32), window
     while end <= steps:
         windows[end] = window
-        window = max(window - shrink, least)
+        window = max(window - shrink, shortest)
         end += window
     return windows
 
 
-def _first_rows(rows: Rows, start: np.ndarray, step_size: float) -> Rows:
-    return rows | {
-        "candidate": start,
-        "best": start,
-        "best_gradient": np.zeros_like(start),
-        "best_loss": np.full(len(start), -np.inf, np.float32),
-        "step_size": np.full(len(start), step_size, np.float32),
-    }
+class _State(NamedTuple):
+    candidate: Any
+    best: Any
+    best_gradient: Any
+    best_loss: Any
+    step_size: Any
+    previous: Any
+    """The point before `candidate`, for momentum."""
+    previous_loss: Any
+    rises: Any
+    """How many steps since the last checkpoint have raised the loss."""
+    checkpoint_loss: Any
+    """`best_loss` at the last checkpoint."""
+    halved: Any
+    """Whether the last checkpoint halved the step size."""
+
+
+class _StateL1(NamedTuple):
+    candidate: Any
+    best: Any
+    best_gradient: Any
+    best_loss: Any
+    step_size: Any
+    changed: Any
+    """How many pixels of `best` differed from the clean image at the last checkpoint."""
+
+
+_AnyState = TypeVar("_AnyState", _State, _StateL1)
 
 
 def _step(
     logits_of: LogitsOf,
-    rows: Rows,
+    examples: Examples,
+    state: _State,
     index: tf.Tensor,
     ball: Ball,
     windows: tf.Tensor,
     loss: str,
-    samples: tf.Tensor,
-) -> Rows:
-    value, gradient, fooled = _probe(logits_of, rows, loss, samples)
-    new = _with_best(rows, value, gradient, fooled)
+    samples: tf.Tensor | None,
+) -> tuple[_State, tf.Tensor]:
+    value, gradient, success = _probe(logits_of, state.candidate, examples, loss, samples)
+    state = _with_best(state, value, gradient, success)
 
+    # At a checkpoint, an example whose loss rose too rarely returns to its best point with half the step.
     window = windows[index]
     checkpoint = window > 0
-    rises = rows["rises"] + tf.cast(value > rows["last_loss"], tf.float32)
-    stalled = ~rows["halved"] & (new["best_loss"] <= rows["checked_loss"])
+    rises = state.rises + tf.cast(value > state.previous_loss, tf.float32)
+    stalled = ~state.halved & (state.best_loss <= state.checkpoint_loss)
     halve = checkpoint & ((rises <= 0.75 * window) | stalled)
-    step_size = tf.where(halve, rows["step_size"] / 2, rows["step_size"])
-    here = select(halve, new["best"], rows["candidate"])
-    gradient = select(halve, new["best_gradient"], gradient)
+    step_size = tf.where(halve, state.step_size / 2, state.step_size)
+    here = select(halve, state.best, state.candidate)
+    gradient = select(halve, state.best_gradient, gradient)
 
-    gradient = gradient if ball.name == "linf" else followed(gradient, here)
-    aim = ball.shrink(rows["images"], here + scaled(ball.direction(gradient), step_size))
+    gradient = gradient if ball.name == "linf" else finite_gradient(gradient, here)
+    aim = ball.shrink(examples.images, here + scaled(ball.direction(gradient), step_size))
     momentum = tf.where(index > 0, 0.25, 0.0)
-    moved = aim + momentum * (2 * here - rows["previous"] - aim)
-    return new | {
-        "candidate": ball.shrink(rows["images"], moved),
-        "previous": here,
-        "step_size": step_size,
-        "last_loss": value,
-        "rises": tf.where(checkpoint, 0.0, rises),
-        "halved": tf.where(checkpoint, halve, rows["halved"]),
-        "checked_loss": tf.where(checkpoint, new["best_loss"], rows["checked_loss"]),
-    }
+    moved = aim + momentum * (2 * here - state.previous - aim)
+    state = state._replace(
+        candidate=ball.shrink(examples.images, moved),
+        step_size=step_size,
+        previous=here,
+        previous_loss=value,
+        rises=tf.where(checkpoint, 0.0, rises),
+        checkpoint_loss=tf.where(checkpoint, state.best_loss, state.checkpoint_loss),
+        halved=tf.where(checkpoint, halve, state.halved),
+    )
+    return state, success
 
 
 def _step_l1(
     logits_of: LogitsOf,
-    rows: Rows,
+    examples: Examples,
+    state: _StateL1,
     index: tf.Tensor,
     ball: Ball,
     full_step: tf.Tensor,
     period: tf.Tensor,
     radius: tf.Tensor,
     loss: str,
-    samples: tf.Tensor,
-) -> Rows:
-    value, gradient, fooled = _probe(logits_of, rows, loss, samples)
-    new = _with_best(rows, value, gradient, fooled & (radius <= 1))
+    samples: tf.Tensor | None,
+) -> tuple[_StateL1, tf.Tensor]:
+    value, gradient, success = _probe(logits_of, state.candidate, examples, loss, samples)
+    success &= radius <= 1  # A point of a larger ball does not count.
+    state = _with_best(state, value, gradient, success)
 
+    # At a checkpoint the step shrinks, unless the best point has grown sparser: then it restarts from there.
     checkpoint = (index > 0) & tf.equal(index % period, 0)
-    changed = total(tf.cast(tf.not_equal(new["best"], rows["images"]), tf.float32))
-    changed = tf.where(checkpoint, changed, rows["changed"])
-    sparser = changed < 0.95 * rows["changed"]
-    step_size = tf.where(checkpoint, tf.maximum(rows["step_size"] / 1.5, full_step / 10), rows["step_size"])
+    changed = sum_each(tf.cast(tf.not_equal(state.best, examples.images), tf.float32))
+    changed = tf.where(checkpoint, changed, state.changed)
+    sparser = changed < 0.95 * state.changed
+    step_size = tf.where(checkpoint, tf.maximum(state.step_size / 1.5, full_step / 10), state.step_size)
     step_size = tf.where(sparser, full_step, step_size)
-    here = select(sparser, new["best"], rows["candidate"])
-    gradient = select(sparser, new["best_gradient"], gradient)
+    here = select(sparser, state.best, state.candidate)
+    gradient = select(sparser, state.best_gradient, gradient)
 
     count = tf.maximum(tf.cast(tf.math.ceil(changed / 1.5), tf.int32), 1)
-    moved = here + scaled(sparse_step(followed(gradient, here), count), step_size)
-    return new | {
-        "candidate": ball.project(rows["images"], moved),
-        "step_size": step_size,
-        "changed": changed,
-    }
+    moved = here + scaled(sparse_step(finite_gradient(gradient, here), count), step_size)
+    candidate = ball.project(examples.images, moved)
+    return state._replace(candidate=candidate, step_size=step_size, changed=changed), success
 
 
-def _with_best(rows: Rows, value: tf.Tensor, gradient: tf.Tensor, fooled: tf.Tensor) -> Rows:
-    better = (value > rows["best_loss"]) | fooled
-    return {
-        "best": select(better, rows["candidate"], rows["best"]),
-        "best_gradient": select(better, gradient, rows["best_gradient"]),
-        "best_loss": tf.where(better, value, rows["best_loss"]),
-        "done": fooled,
-    }
+def _with_best(state: _AnyState, value: tf.Tensor, gradient: tf.Tensor, success: tf.Tensor) -> _AnyState:
+    better = (value > state.best_loss) | success
+    return state._replace(
+        best=select(better, state.candidate, state.best),
+        best_gradient=select(better, gradient, state.best_gradient),
+        best_loss=tf.where(better, value, state.best_loss),
+    )
 
 
-def _probe(logits_of: LogitsOf, rows: Rows, loss: str, samples: tf.Tensor | None) -> tuple[tf.Tensor, ...]:
-    """Loss and gradient, summed over `samples` passes; fooled only if every pass is, not by luck."""
-    candidate = rows["candidate"]
+def _probe(
+    logits_of: LogitsOf, candidate: tf.Tensor, examples: Examples, loss: str, samples: tf.Tensor | None
+) -> tuple[tf.Tensor, ...]:
+    """Loss and gradient, summed over `samples` passes. It is a success only if every pass is one."""
     if samples is None:
-        return losses.probe(logits_of, candidate, rows, loss)
+        return losses.probe(logits_of, candidate, examples, loss)
 
     def add(values: tf.Tensor, gradients: tf.Tensor, always: tf.Tensor) -> tuple[tf.Tensor, ...]:
-        value, gradient, fooled = losses.probe(logits_of, candidate, rows, loss)
-        return values + value, gradients + followed(gradient, candidate), always & fooled
+        value, gradient, success = losses.probe(logits_of, candidate, examples, loss)
+        return values + value, gradients + finite_gradient(gradient, candidate), always & success
 
-    nothing = (tf.zeros_like(rows["best_loss"]), tf.zeros_like(candidate), tf.ones_like(rows["done"]))
+    labels = examples.labels
+    nothing = (tf.zeros_like(labels, tf.float32), tf.zeros_like(candidate), tf.ones_like(labels, tf.bool))
     return tf.while_loop(lambda *_: True, add, nothing, maximum_iterations=samples, parallel_iterations=1)

@@ -8,34 +8,43 @@ import numpy as np
 import tensorflow as tf
 
 from roboc_keras.attacks.base import Attack
-from roboc_keras.attacks.compiled import CompiledClassifier, LogitsOf, Rows
+from roboc_keras.attacks.compiled import CompiledClassifier, LogitsOf
+from roboc_keras.attacks.examples import Examples
 from roboc_keras.attacks.pgd import even_step
 
 
 class _Cleverhans(Attack):
     norms: ClassVar[tuple[str, ...]] = ("linf", "l2")
 
+    @property
+    def saturates(self) -> bool:
+        return True
+
     @abc.abstractmethod
     def _call(self, logits_of: LogitsOf, images: tf.Tensor, **shared: Any) -> tf.Tensor:
         """Hand one batch to cleverhans."""
 
-    def _search(self, victim: CompiledClassifier, rows: Rows, random: np.random.Generator) -> np.ndarray:
-        logits_of = victim.differentiable(rows["images"])
+    def perturb(
+        self, classifier: CompiledClassifier, examples: Examples, random: np.random.Generator
+    ) -> np.ndarray:
+        logits_of = classifier.differentiable(examples.images)
         norm = np.inf if self.ball.name == "linf" else 2
 
-        def attack(batch: Rows) -> Rows:
+        def attack(batch: Examples) -> tf.Tensor:
             # By default cleverhans attacks the predicted labels, and does not clip.
-            images, labels = batch["images"], batch["labels"]
+            images, labels = batch.images, batch.labels
             found = self._call(
                 logits_of, images, eps=self.ball.epsilon, norm=norm, y=labels, clip_min=0.0, clip_max=1.0
             )
-            return {"found": self.ball.project(images, tf.where(tf.math.is_nan(found), images, found))}
+            return self.ball.project(images, tf.where(tf.math.is_nan(found), images, found))
 
-        return victim.in_batches(attack, rows)["found"]
+        return classifier.in_batches(attack, examples)
 
 
 class CleverhansFGM(_Cleverhans):
     """cleverhans's `fast_gradient_method`."""
+
+    steps: ClassVar[int] = 1
 
     @property
     def name(self) -> str:
@@ -66,6 +75,10 @@ class CleverhansPGD(_Cleverhans):
     @property
     def name(self) -> str:
         return f"cleverhans-pgd{self.steps}"
+
+    @property
+    def ascent_steps(self) -> int:
+        return self.steps
 
     def _call(self, logits_of: LogitsOf, images: tf.Tensor, **shared: Any) -> tf.Tensor:
         from cleverhans.tf2.attacks.projected_gradient_descent import projected_gradient_descent

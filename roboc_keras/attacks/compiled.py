@@ -10,17 +10,16 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from roboc_keras import forward
+from roboc_keras import adapters, forward
 from roboc_keras.attacks import gradients
+from roboc_keras.attacks.examples import Rows, map_rows
 from roboc_keras.balls import Ball
 from roboc_keras.forward import agreement
 from roboc_keras.forward.memory import BATCH_SIZE
 from roboc_keras.internals.keras import all_layers
 from roboc_keras.network import graph
-from roboc_keras.per_example import followed
+from roboc_keras.per_example import finite_gradient, flat
 
-Rows = dict[str, Any]
-"""Named arrays or tensors, each with one row per example."""
 LogitsOf = Callable[[tf.Tensor], tf.Tensor]
 
 
@@ -64,10 +63,11 @@ class CompiledClassifier:
         return int(self._graphs.nonfinite.numpy())
 
     def check(self, images: np.ndarray) -> None:
-        """Hold the compiled classifier to Keras's answer on a few of `images`, or else call the model itself.
+        """Compare the compiled graph with Keras on a few `images`. If they differ, use the model as it is.
 
         Raises ValueError as `forward.agrees` does. After the first time, this costs two small passes.
         """
+        adapters.require_unrounded_scores(self.classifier, images, self.batch_size)
         graphs, probe = self._graphs, agreement.probe_of(self.classifier, images)
         with _TRACING:
             if graphs.matches_keras is False or (graphs.matches_keras and self._reproduces(probe)):
@@ -84,8 +84,8 @@ class CompiledClassifier:
             graphs.matches_keras = matches
 
     def _reproduces(self, probe: tf.Tensor) -> bool:
-        compiled = self._graph(_classify, {"images": probe}, {}, {})
-        return agreement.reproduces(lambda x: compiled({"images": x}, {})["logits"], self.classifier, probe)
+        compiled = self._graph(_classify, probe, {}, {})
+        return agreement.reproduces(lambda x: compiled(x, {}), self.classifier, probe)
 
     def _drop_outdated_graphs(self) -> None:
         if self._graphs.structure != _structure(self.classifier):
@@ -93,10 +93,16 @@ class CompiledClassifier:
 
     def logits(self, images: np.ndarray) -> np.ndarray:
         """Float32 `(N, classes)`."""
-        return self.map(_classify, {"images": np.asarray(images, np.float32)})["logits"]
+        return self.map(_classify, np.asarray(images, np.float32))
+
+    def __call__(self, images: Any) -> tf.Tensor:
+        """The logits of one batch, as a tensor that a `tf.GradientTape` can differentiate."""
+        images = tf.cast(images, tf.float32)
+        with forward.true_float32():
+            return self.differentiable(images)(images)
 
     def refuse_probabilities(self, images: np.ndarray) -> None:
-        """Raise if the outputs are probabilities, whose flat gradients would flatter the classifier."""
+        """Raise if the outputs are probabilities, whose vanishing gradients would weaken an attack."""
         noise = np.random.default_rng(0).random((2, *images.shape[1:]))
         outputs = self.logits(np.concatenate([images[:2], noise]))
         if (outputs >= 0).all() and np.allclose(outputs.sum(axis=1), 1, atol=1e-2):
@@ -117,7 +123,7 @@ class CompiledClassifier:
 
     def differentiable(self, images: np.ndarray) -> LogitsOf:
         """The logits as a function for other libraries: always the same one, so that they trace it once."""
-        compiled = self._graph(_classify, {"images": images}, {}, {})
+        compiled = self._graph(_classify_for_gradients, images, {}, {})
         counter = self._graphs.nonfinite
 
         @tf.custom_gradient
@@ -125,37 +131,42 @@ class CompiledClassifier:
             def finite_part(gradient: tf.Tensor) -> tf.Tensor:
                 with gradients.counted_in(counter):
                     gradients.note(gradient)
-                return followed(gradient, batch)
+                return finite_gradient(gradient, batch)
 
             return tf.identity(batch), finite_part
 
         def logits_of(batch: tf.Tensor) -> tf.Tensor:
             # The zero keeps the gradient from being None where the classifier blocks it.
-            return compiled({"images": watched(batch)}, {})["logits"] + 0 * batch[:, :1, 0, 0]
+            return compiled(watched(batch), {}) + 0 * flat(batch)[:, :1]
 
         return self._graphs.setdefault(compiled, logits_of)
 
     @forward.true_float32()
     def in_batches(self, function: Callable[[Rows], Rows], rows: Rows) -> Rows:
         """Apply a function of tensors to arrays, a batch at a time."""
-        count = len(next(iter(rows.values())))
-        results = []
-        for start in range(0, count, self.batch_size):
-            size = min(self.batch_size, count - start)
-            padded = np.minimum(np.arange(min(_rounded_up(size), self.batch_size)), size - 1)
-            batch = {name: tf.constant(values[start + padded]) for name, values in rows.items()}
-            results.append({name: values.numpy()[:size] for name, values in function(batch).items()})
-        return {name: np.concatenate([result[name] for result in results]) for name in results[0]}
+        count = len(tf.nest.flatten(rows)[0])
 
-    def _graph(self, function: Callable[..., Rows], rows: Rows, settings: Rows, fed: Rows) -> Any:
-        row_specs = {name: tf.TensorSpec((None, *row.shape[1:]), row.dtype) for name, row in rows.items()}
+        def run(start: int) -> Rows:
+            size = min(self.batch_size, count - start)
+            padded = start + np.minimum(np.arange(min(_rounded_up(size), self.batch_size)), size - 1)
+            result = function(map_rows(lambda values: tf.constant(values[padded]), rows))
+            return map_rows(lambda values: values.numpy()[:size], result)
+
+        with adapters.original_errors():
+            results = [run(start) for start in range(0, count, self.batch_size)]
+        return map_rows(lambda *parts: np.concatenate(parts), *results)
+
+    def _graph(
+        self, function: Callable[..., Rows], rows: Rows, settings: dict[str, Any], fed: dict[str, tf.Tensor]
+    ) -> Any:
+        row_specs = map_rows(lambda values: tf.TensorSpec((None, *values.shape[1:]), values.dtype), rows)
         fed_specs = {
             name: tf.TensorSpec([None] * len(value.shape), value.dtype) for name, value in fed.items()
         }
         fixed = [(name, type(value) if name in fed else value) for name, value in settings.items()]
-        key = (function, *map(frozenset, (row_specs.items(), fed_specs.items(), fixed)))
+        key = (function, repr(row_specs), frozenset(fed_specs.items()), frozenset(fixed))
 
-        def traced(rows: Rows, fed: Rows) -> Rows:
+        def traced(rows: Rows, fed: dict[str, tf.Tensor]) -> Rows:
             balls = {
                 name: dataclasses.replace(value, epsilon=fed[name])
                 for name, value in settings.items()
@@ -188,8 +199,13 @@ def _structure(classifier: keras.Model) -> Hashable:
     )
 
 
-def _classify(logits_of: LogitsOf, rows: Rows) -> Rows:
-    return {"logits": logits_of(rows["images"])}
+def _classify(logits_of: LogitsOf, images: tf.Tensor) -> tf.Tensor:
+    return logits_of(images)
+
+
+def _classify_for_gradients(logits_of: LogitsOf, images: tf.Tensor) -> tf.Tensor:
+    """A graph of its own: once a graph is differentiated, each of its runs prepares a backward pass."""
+    return logits_of(images)
 
 
 def _is_fed(value: Any) -> bool:

@@ -1,17 +1,19 @@
 """Targeted FAB, which walks along a decision boundary towards the clean image (Croce and Hein, 2020)."""
 
 import dataclasses
+from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 import tensorflow as tf
 
 from roboc_keras.attacks import losses
 from roboc_keras.attacks.base import Attack
-from roboc_keras.attacks.compiled import CompiledClassifier, LogitsOf, Rows
-from roboc_keras.attacks.search import search, select
-from roboc_keras.attacks.survivors import on_survivors
+from roboc_keras.attacks.compiled import CompiledClassifier, LogitsOf
+from roboc_keras.attacks.examples import Examples
+from roboc_keras.attacks.loop import run_steps, select
+from roboc_keras.attacks.restarts import best_of_runs
 from roboc_keras.balls import L1, L2, Ball
-from roboc_keras.per_example import clip, filled, finite, flat, followed, scaled, total
+from roboc_keras.per_example import clip, finite, finite_gradient, flat, scaled, sum_each, water_fill
 
 
 @dataclasses.dataclass(frozen=True)
@@ -24,6 +26,7 @@ class FAB(Attack):
     steps: int = 100
     targets: int = 9
     skip_targets: int = 0
+    leaves_ball: ClassVar[bool] = True
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -34,32 +37,41 @@ class FAB(Attack):
     def name(self) -> str:
         return "fab-t"
 
-    def _search(self, victim: CompiledClassifier, rows: Rows, random: np.random.Generator) -> np.ndarray:
-        def run(rows: Rows) -> np.ndarray:
-            rows |= {"candidate": rows["images"], "best": rows["images"]}
-            return search(victim, _step, rows, self.steps, ball=self.ball)
+    def perturb(
+        self, classifier: CompiledClassifier, examples: Examples, random: np.random.Generator
+    ) -> np.ndarray:
+        def run(examples: Examples) -> np.ndarray:
+            state = _State(candidate=examples.images, best=examples.images)
+            return run_steps(classifier, _step, examples, state, self.steps, ball=self.ball)
 
-        return on_survivors(victim, rows, run, targets=self.targets, skip_targets=self.skip_targets)
+        return best_of_runs(classifier, examples, run, targets=self.targets, skip_targets=self.skip_targets)
 
 
-def _step(logits_of: LogitsOf, rows: Rows, index: tf.Tensor, ball: Ball) -> Rows:
-    images, here = rows["images"], rows["candidate"]
-    margin, normal, _ = losses.probe(logits_of, here, rows, "margin")
-    normal = followed(normal, here)
-    onward, afresh = shortest_moves(
-        ball, normal, [(here, margin), (images, margin + total(normal * (images - here)))]
+class _State(NamedTuple):
+    candidate: Any
+    """The present point, which may lie outside the ball."""
+    best: Any
+    """A misclassified point inside the ball, or else the clean image."""
+
+
+def _step(
+    logits_of: LogitsOf, examples: Examples, state: _State, index: tf.Tensor, ball: Ball
+) -> tuple[_State, tf.Tensor]:
+    images, here = examples.images, state.candidate
+    margin, normal, _ = losses.probe(logits_of, here, examples, "margin")
+    normal = finite_gradient(normal, here)
+    # Project the present point and the clean image onto the linearised boundary, and mix the two results.
+    from_here, from_clean = shortest_moves(
+        ball, normal, [(here, margin), (images, margin + sum_each(normal * (images - here)))]
     )
-    near, far = (tf.maximum(ball.norm(move), 1e-8) for move in (onward, afresh))
+    near, far = (tf.maximum(ball.norm(move), 1e-8) for move in (from_here, from_clean))
     bias = tf.minimum(near / (near + far), 0.1)
-    moved = clip(scaled(here + 1.05 * onward, 1 - bias) + scaled(images + 1.05 * afresh, bias))
+    moved = clip(scaled(here + 1.05 * from_here, 1 - bias) + scaled(images + 1.05 * from_clean, bias))
 
-    fooled = losses.fooled(logits_of(moved), rows["labels"])
+    fooled = losses.fooled(logits_of(moved), examples.labels)
     done = fooled & (ball.norm(moved - images) <= ball.epsilon)
-    return {
-        "candidate": select(fooled, images + 0.9 * (moved - images), moved),
-        "best": select(done, moved, images),
-        "done": done,
-    }
+    candidate = select(fooled, images + 0.9 * (moved - images), moved)
+    return _State(candidate=candidate, best=select(done, moved, images)), done
 
 
 def shortest_moves(
@@ -81,7 +93,7 @@ def shortest_moves(
         if order is not None:
             size = _fill_in_order(weight, room, tf.abs(height), order)
         else:
-            size = filled(tf.abs(height), weight if isinstance(ball, L2) else tf.abs(way), room, weight)
+            size = water_fill(tf.abs(height), weight if isinstance(ball, L2) else tf.abs(way), room, weight)
         moves.append(tf.reshape(way * size, tf.shape(point)))
     return moves
 

@@ -5,7 +5,8 @@ from collections.abc import Callable
 import tensorflow as tf
 
 from roboc_keras.attacks import gradients
-from roboc_keras.attacks.compiled import LogitsOf, Rows
+from roboc_keras.attacks.compiled import LogitsOf
+from roboc_keras.attacks.examples import Examples
 
 
 def fooled(logits: tf.Tensor, labels: tf.Tensor) -> tf.Tensor:
@@ -38,12 +39,16 @@ def cross_entropy(logits: tf.Tensor, labels: tf.Tensor, targets: tf.Tensor | Non
     return tf.nn.sparse_softmax_cross_entropy_with_logits(labels, logits)
 
 
+def classes_for_dlr(targeted: bool) -> int:
+    return 4 if targeted else 3
+
+
 def dlr(logits: tf.Tensor, labels: tf.Tensor, targets: tf.Tensor | None = None) -> tf.Tensor:
     """The margin over the spread of the top logits (Croce and Hein, 2020, Eq. 6 and 7).
 
     It needs three classes, or four with a target. With fewer, this is the margin itself.
     """
-    needed = 3 if targets is None else 4
+    needed = classes_for_dlr(targets is not None)
     count = tf.minimum(tf.shape(logits)[1], needed)  # A SavedModel may not state its number of classes.
     top = tf.math.top_k(logits, count).values
     spread = top[:, 0] - (top[:, tf.minimum(2, count - 1)] + top[:, -1]) / 2 + 1e-12
@@ -63,13 +68,27 @@ def require_loss(loss: str) -> None:
         raise ValueError(f"`loss` must be one of {', '.join(LOSSES)}, but is {loss!r}.")
 
 
-def probe(logits_of: LogitsOf, candidate: tf.Tensor, rows: Rows, loss: str) -> tuple[tf.Tensor, ...]:
-    """The loss at `candidate`, its gradient, and whether it fools the classifier, from one pass each way."""
+def objective(loss: str, logits: tf.Tensor, examples: Examples) -> tf.Tensor:
+    """The named loss, aimed at the examples' target or rival if they have one."""
+    if examples.target is None:
+        return LOSSES[loss](logits, examples.labels, examples.rival)
+    # A target must overtake whichever class leads, which need not be the true one.
+    leader = tf.argmax(_wrong(logits, examples.target), axis=1, output_type=tf.int32)
+    return LOSSES[loss](logits, leader, examples.target)
+
+
+def succeeded(logits: tf.Tensor, examples: Examples) -> tf.Tensor:
+    """Whether the prediction is the target or, without one, any wrong class."""
+    return fooled(logits, examples.labels) if examples.target is None else ~fooled(logits, examples.target)
+
+
+def probe(logits_of: LogitsOf, candidate: tf.Tensor, examples: Examples, loss: str) -> tuple[tf.Tensor, ...]:
+    """The loss at `candidate`, its gradient, and whether it is a success, from one pass each way."""
     with tf.GradientTape(watch_accessed_variables=False) as tape:
         tape.watch(candidate)
         logits = logits_of(candidate)
-        value = LOSSES[loss](logits, rows["labels"], rows.get("targets"))
-    return value, gradient(tape, value, candidate), fooled(logits, rows["labels"])
+        value = objective(loss, logits, examples)
+    return value, gradient(tape, value, candidate), succeeded(logits, examples)
 
 
 def gradient(tape: tf.GradientTape, value: tf.Tensor, candidate: tf.Tensor) -> tf.Tensor:

@@ -2,17 +2,18 @@
 
 import dataclasses
 from collections.abc import Callable
-from typing import ClassVar
+from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 import tensorflow as tf
 
 from roboc_keras.attacks import losses
 from roboc_keras.attacks.base import Attack, stateless_seed
-from roboc_keras.attacks.compiled import CompiledClassifier, LogitsOf, Rows
-from roboc_keras.attacks.search import search
+from roboc_keras.attacks.compiled import CompiledClassifier, LogitsOf
+from roboc_keras.attacks.examples import Examples
+from roboc_keras.attacks.loop import run_steps
 from roboc_keras.balls import L1, L2, Ball
-from roboc_keras.per_example import followed
+from roboc_keras.per_example import finite_gradient
 
 LossOf = Callable[[tf.Tensor], tf.Tensor]
 
@@ -24,7 +25,7 @@ class PGD(Attack):
     By default they are 2.5 ε / steps long in Linf. In L1 and L2, where one pixel may move by far more than
     such a step, they fall evenly towards zero from 5 ε / (steps + 1), or from ε / 2 if that is longer.
 
-    Returns the last point, as is the custom. With `early_stop` it returns the first misclassified one, and
+    Returns the last point, as is the custom. With `early_stop` it returns the first successful one, and
     spends nothing more on that example.
     """
 
@@ -33,6 +34,7 @@ class PGD(Attack):
     random_start: bool = True
     loss: str = "ce"
     early_stop: bool = False
+    takes_target: ClassVar[bool] = True
     resumes: ClassVar[bool] = True
 
     def __post_init__(self) -> None:
@@ -45,6 +47,10 @@ class PGD(Attack):
     @property
     def name(self) -> str:
         return f"pgd{self.steps}"
+
+    @property
+    def ascent_steps(self) -> int:
+        return self.steps
 
     @property
     def schedule(self) -> tuple[float, float]:
@@ -84,14 +90,19 @@ class PGD(Attack):
     def _geometry(self) -> Ball:
         return self.ball
 
-    def _search(self, victim: CompiledClassifier, rows: Rows, random: np.random.Generator) -> np.ndarray:
-        if self.random_start and "candidate" not in rows:
-            rows["candidate"] = self.ball.random_start(rows["images"], stateless_seed(random)).numpy()
-        start = rows.setdefault("candidate", rows["images"])
+    def perturb(
+        self, classifier: CompiledClassifier, examples: Examples, random: np.random.Generator
+    ) -> np.ndarray:
+        start = examples.start
+        if start is None:
+            start = examples.images
+            if self.random_start:
+                start = self.ball.random_start(start, stateless_seed(random)).numpy()
         settings = {"ball": self._geometry, "schedule": np.array(self.schedule), "loss": self.loss}
         if self.early_stop:
-            return search(victim, _step_or_stop, {**rows, "best": start}, self.steps + 1, **settings)
-        return victim.map(_all_steps, rows, steps=self.steps, **settings)["candidate"]
+            state = _State(candidate=start, best=start)
+            return run_steps(classifier, _step_or_stop, examples, state, self.steps + 1, **settings)
+        return classifier.map(_all_steps, examples._replace(start=start), steps=self.steps, **settings)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -150,7 +161,7 @@ class _Dense(Ball):
     project = Ball.shrink
 
     def direction(self, gradient: tf.Tensor, at: tf.Tensor | None = None) -> tf.Tensor:
-        return self.unit(followed(gradient, at))
+        return self.unit(finite_gradient(gradient, at))
 
 
 class _DenseL2(_Dense, L2): ...
@@ -195,18 +206,30 @@ def _moved(
 
 
 def _all_steps(
-    logits_of: LogitsOf, rows: Rows, ball: Ball, schedule: tf.Tensor, steps: int, loss: str
-) -> Rows:
+    logits_of: LogitsOf, examples: Examples, ball: Ball, schedule: tf.Tensor, steps: int, loss: str
+) -> tf.Tensor:
     def loss_of(candidate: tf.Tensor) -> tf.Tensor:
-        return losses.LOSSES[loss](logits_of(candidate), rows["labels"])
+        return losses.objective(loss, logits_of(candidate), examples)
 
-    return {"candidate": _ascend(loss_of, rows["images"], rows["candidate"], ball, schedule, steps)}
+    return _ascend(loss_of, examples.images, examples.start, ball, schedule, steps)
+
+
+class _State(NamedTuple):
+    candidate: Any
+    """The next point to classify."""
+    best: Any
+    """The last point that was classified."""
 
 
 def _step_or_stop(
-    logits_of: LogitsOf, rows: Rows, index: tf.Tensor, ball: Ball, schedule: tf.Tensor, loss: str
-) -> Rows:
-    candidate = rows["candidate"]
-    _, gradient, fooled = losses.probe(logits_of, candidate, rows, loss)
-    moved = _moved(ball, rows["images"], candidate, gradient, schedule, index)
-    return {"candidate": moved, "best": candidate, "done": fooled}
+    logits_of: LogitsOf,
+    examples: Examples,
+    state: _State,
+    index: tf.Tensor,
+    ball: Ball,
+    schedule: tf.Tensor,
+    loss: str,
+) -> tuple[_State, tf.Tensor]:
+    _, gradient, success = losses.probe(logits_of, state.candidate, examples, loss)
+    moved = _moved(ball, examples.images, state.candidate, gradient, schedule, index)
+    return _State(candidate=moved, best=state.candidate), success

@@ -7,7 +7,8 @@ import numpy as np
 import tensorflow as tf
 
 from roboc_keras import forward
-from roboc_keras.adapters.keras_models import adapted, fitted
+from roboc_keras.adapters import adapted
+from roboc_keras.adapters.keras_models import fitted
 from roboc_keras.balls import Ball
 from roboc_keras.bounds import rounding
 from roboc_keras.bounds.coverage import bounded_steps, obstacle

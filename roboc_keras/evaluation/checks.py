@@ -8,7 +8,8 @@ import numpy as np
 import tensorflow as tf
 
 from roboc_keras.attacks import APGD, FAB, PGD, CleverhansFGM, CleverhansPGD, Square, losses
-from roboc_keras.attacks.compiled import LogitsOf, Rows
+from roboc_keras.attacks.compiled import LogitsOf
+from roboc_keras.attacks.examples import Examples, Rows
 from roboc_keras.data import as_pixels
 from roboc_keras.evaluation.search import Search
 from roboc_keras.evaluation.subject import DRAWS
@@ -128,7 +129,7 @@ def _bad_gradients(search: Search) -> Iterator[str]:
 
 
 def _has_no_gradient(logits_of: LogitsOf, rows: Rows) -> Rows:
-    _, gradient, _ = losses.probe(logits_of, rows["images"], rows, "margin")
+    _, gradient, _ = losses.probe(logits_of, rows["images"], Examples(**rows), "margin")
     return {"blind": ~tf.reduce_any(tf.abs(flat(gradient)) > 0, axis=1)}
 
 

@@ -71,5 +71,5 @@ class Shift(Attack):
     by: float = 0.0
     name = "shift"
 
-    def _search(self, victim, rows, random):
-        return rows["images"] + np.float32(self.by)
+    def perturb(self, classifier, examples, random):
+        return examples.images + np.float32(self.by)

@@ -87,7 +87,7 @@ def test_the_same_command_resumes(command, monkeypatch):
     with monkeypatch.context() as patch:
         patch.setattr(rk.Report, "save", lambda *_: (_ for _ in ()).throw(KeyboardInterrupt))
         assert "carry on" in command("--model=run")
-    monkeypatch.setattr(Shift, "_search", None)
+    monkeypatch.setattr(Shift, "perturb", None)
     assert "Resuming" in command("--model=run")
 
 

@@ -131,9 +131,9 @@ def test_evaluation_runs_in_true_float32(unbounded):
 
     @dataclasses.dataclass(frozen=True)
     class Watched(Shift):
-        def _search(self, victim, rows, random):
+        def perturb(self, classifier, examples, random):
             seen.append(uses_tf32())
-            return rows["images"]
+            return examples.images
 
     rk.evaluate(unbounded, IMAGES, LABELS, BALL, attacks=Watched(BALL))
     assert seen == [False] and uses_tf32()
@@ -171,7 +171,7 @@ def test_bytes_are_scored_as_pixels(unbounded):
 
 
 def test_a_stopped_evaluation_repeats_nothing_and_ends_the_same(unbounded, tmp_path, monkeypatch):
-    search, calls, stop_at = attacks.Square._search, [], [3]
+    search, calls, stop_at = attacks.Square.perturb, [], [3]
 
     def counted(*arguments):
         if len(calls) in stop_at:
@@ -184,7 +184,7 @@ def test_a_stopped_evaluation_repeats_nothing_and_ends_the_same(unbounded, tmp_p
         settings = {"attacks": "square10,square20", "batch_size": 4, "checkpoint_dir": tmp_path} | changes
         return rk.evaluate(unbounded, IMAGES, LABELS, BALL, **settings), len(calls)
 
-    monkeypatch.setattr(attacks.Square, "_search", counted)
+    monkeypatch.setattr(attacks.Square, "perturb", counted)
     with pytest.raises(KeyboardInterrupt):
         run()
     stop_at.clear()
@@ -209,9 +209,9 @@ def test_attacks_hold_one_chunk_however_many_examples_there_are(unbounded):
 
     @dataclasses.dataclass(frozen=True)
     class Watched(Shift):
-        def _search(self, victim, rows, random):
-            sizes.append(len(rows["images"]))
-            return rows["images"]
+        def perturb(self, classifier, examples, random):
+            sizes.append(len(examples.images))
+            return examples.images
 
     rk.evaluate(unbounded, *examples(3000), BALL, attacks=Watched(BALL), batch_size=128)
     assert sum(sizes) == 2700 and max(sizes) == 512
