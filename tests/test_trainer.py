@@ -316,3 +316,23 @@ def test_with_class_counts_a_blind_classifier_learns_no_favourite(bound_weight):
     trainer = trainer_of(classifier, objective, rk.attacks.PGD(rk.Linf(0), 1), class_counts=[90, 9, 1])
     trainer.fit(np.zeros((100, *SHAPE)), labels, batch_size=100, epochs=5, verbose=0)
     assert np.ptp(classifier(np.zeros((1, *SHAPE)))) < 1e-4
+
+
+def test_signals_train_with_warm_starts_but_take_no_augmentation():
+    images, labels = examples(8)
+    signals, flat = images.reshape(8, 16), linear_classifier()
+    classifier = keras.Sequential([keras.Input((16,)), *flat.layers[1:]])
+    trainer, before = trainer_of(classifier, warm_start=True), classifier.get_weights()[0]
+    trainer.fit(signals, labels, verbose=0)
+    assert np.any(trainer.store.read(np.arange(8))) and np.any(classifier.get_weights()[0] != before)
+    with pytest.raises(ValueError, match="needs images"):
+        trainer_of(classifier, augmentation=rk.training.ShiftAndFlip()).fit(signals, labels)
+
+
+def test_only_keras_models_are_trained():
+    def scores(images):
+        return images.reshape(len(images), -1)[:, :3] - 0.5
+
+    for model in (scores, rk.adapt(scores, (4, 4, 1))):
+        with pytest.raises(ValueError, match="Training needs a Keras model"):
+            trainer_of(model)

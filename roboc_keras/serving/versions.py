@@ -10,6 +10,7 @@ import tensorflow as tf
 
 from roboc_keras import adapters, forward, inputs, provenance
 from roboc_keras.adapters.layouts import image_shape_of
+from roboc_keras.adapters.native import require_keras
 from roboc_keras.forward import agreement
 from roboc_keras.heads import class_names
 from roboc_keras.internals.tensorflow import SavedModel
@@ -33,6 +34,7 @@ def export(
     """
     if keras.backend.backend() != "tensorflow":
         raise ValueError(f"Export needs KERAS_BACKEND=tensorflow, but it is {keras.backend.backend()}.")
+    require_keras(classifier, "Export")
     if images is not None:
         images = inputs.checked_images(images, allow_uint8=True)
     elif labels is not None:
@@ -45,6 +47,8 @@ def export(
             "Export needs a built classifier that takes images. Call it on some images first, and pass "
             "`image_shape=(H, W, C)` if its input does not tell their shape."
         )
+    if len(shape) != 3:
+        raise ValueError(f"Export serves images of shape (H, W, C), but these have the shape {tuple(shape)}.")
     folder = Path(folder).expanduser()
     if (folder / "saved_model.pb").exists():
         raise ValueError(

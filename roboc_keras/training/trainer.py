@@ -8,6 +8,7 @@ import keras
 import tensorflow as tf
 
 from roboc_keras import inputs
+from roboc_keras.adapters.native import require_keras
 from roboc_keras.attacks import PGD
 from roboc_keras.attacks.pgd import even_step
 from roboc_keras.balls import Linf
@@ -65,6 +66,7 @@ class AdversarialTrainer(ReplicatedModel):
                 f"AdversarialTrainer needs TensorFlow, but Keras runs on {keras.backend.backend()}. Set "
                 "KERAS_BACKEND=tensorflow. OrthogonalDense and CompactnessLoss work on every backend."
             )
+        require_keras(classifier, "Training")
         if not isinstance(attack, PGD):
             raise TypeError(f"`attack` must be an rk.attacks.PGD or FGSM, not {type(attack).__name__}.")
         if precision not in PRECISIONS:
@@ -221,6 +223,8 @@ class AdversarialTrainer(ReplicatedModel):
         return images, labels, weights, indices
 
     def _build_classifier(self, shape: tuple[int, ...]) -> None:
+        if self.augmentation and len(shape) != 4:
+            raise ValueError(f"`augmentation` needs images (N, H, W, C), but the inputs are {tuple(shape)}.")
         if not self.classifier.built:
             with tf.init_scope():
                 self.classifier(keras.KerasTensor((None, *shape[1:])))
@@ -266,8 +270,10 @@ class AdversarialTrainer(ReplicatedModel):
         if self.augmentation:
             stored = self.augmentation(stored, move_seed)
         restart_seed, start_seed = tf.unstack(tf.random.split(seed))
-        restarted = tf.random.stateless_uniform([tf.shape(images)[0], 1, 1, 1], restart_seed) < RESTART_SHARE
-        unseen = tf.reduce_max(tf.abs(stored), axis=[1, 2, 3], keepdims=True) == 0
+        axes = range(1, images.shape.rank)
+        draws = tf.random.stateless_uniform([tf.shape(images)[0], *(1 for _ in axes)], restart_seed)
+        restarted = draws < RESTART_SHARE
+        unseen = tf.reduce_max(tf.abs(stored), axis=list(axes), keepdims=True) == 0
         resumed = tf.clip_by_value(images + ball.epsilon * stored, 0.0, 1.0)
         start = tf.where(restarted | unseen, ball.random_start(images, start_seed), resumed)
 

@@ -261,3 +261,16 @@ def test_frozen_prelu_slopes_of_any_size_give_the_same_logits(tmp_path):
     images = tf.random.stateless_uniform((5, 16, 16, 2), (0, 0))
     serve = tf.saved_model.load(str(rk.export(model, tmp_path))).signatures["serving_default"]
     np.testing.assert_allclose(serve(images=images)["logits"], model(images), atol=1e-5)
+
+
+def test_only_keras_models_of_images_are_exported(tmp_path):
+    def scores(images):
+        return images.reshape(len(images), -1)[:, :3] - 0.5
+
+    for model in (scores, rk.adapt(scores, (4, 4, 1))):
+        with pytest.raises(ValueError, match="Export needs a Keras model"):
+            rk.export(model, tmp_path)
+    of_signals = keras.Sequential([keras.Input((5,)), keras.layers.Dense(2)])
+    with pytest.raises(ValueError, match=r"\(H, W, C\), but these have the shape \(5,\)"):
+        rk.export(of_signals, tmp_path, images=np.zeros((2, 5), "float32"))
+    assert not list(tmp_path.iterdir())
