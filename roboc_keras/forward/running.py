@@ -76,7 +76,7 @@ def _runner(model: keras.Model, dtype: str, training: bool, *, beneath_squash: b
         in_loop = outer is not None and is_tracing_within(outer)
         steps = hoisted if in_loop else prepare()
         # The example that stands in for an empty batch must not reach the moving statistics.
-        rules = {BatchNorm: partial(normalize_batch, update=in_loop or tf.size(images) > 0)}
+        rules: Rules = {BatchNorm: partial(normalize_batch, update=in_loop or tf.size(images) > 0)}
         finish = endings.beneath_squash if beneath_squash else tf.identity
         return allowing_empty_batch(lambda batch: finish(execute(steps, batch, rules)), images)
 
