@@ -4,6 +4,8 @@ import statistics
 import time
 from collections.abc import Callable, Mapping
 
+from tabulate import tabulate
+
 OURS = "ours"
 
 
@@ -28,7 +30,7 @@ def race(
 
 def header(*more: str) -> None:
     names = ["Job", "Ours", "Fastest peer", "Its time", "Ratio", *more]
-    print("| " + " | ".join(names) + " |\n" + "|---" * len(names) + "|")
+    print(tabulate([], names, "github"))
 
 
 def row(job: str, times: Mapping[str, float], *more: str) -> None:
@@ -42,7 +44,7 @@ def row(job: str, times: Mapping[str, float], *more: str) -> None:
         f"{times[peer] / times[OURS]:.2f}×",
         *more,
     ]
-    print("| " + " | ".join(cells) + " |", flush=True)
+    print(tabulate([cells], tablefmt="orgtbl", disable_numparse=True), flush=True)
 
 
 def duration(seconds: float) -> str:

@@ -9,6 +9,7 @@ from typing import Any
 
 import keras
 from matplotlib.figure import Figure
+from tabulate import tabulate
 
 import roboc_keras as rk
 from roboc_keras.files import write_csv
@@ -123,10 +124,10 @@ def _write(path: Path, measured: Iterable[Row], most_shown: int = 200) -> None:
     rows: list[Row] = []
     for row in measured:
         if not rows:
-            print("| " + " | ".join(row) + " |\n" + "|---" * len(row) + "|")
+            print(tabulate([], list(row), "github"))
         rows.append(row)
         if len(rows) <= most_shown:
-            print("| " + " | ".join("" if x is None else str(x) for x in row.values()) + " |", flush=True)
+            print(tabulate([row.values()], tablefmt="orgtbl", disable_numparse=True), flush=True)
     path.parent.mkdir(parents=True, exist_ok=True)
     write_csv(path, rows)
 

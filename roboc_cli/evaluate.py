@@ -7,23 +7,25 @@ from typing import Any
 from absl import flags
 
 from roboc_cli import startup
-from roboc_cli.startup import load_tensorflow, output_folder, run_script
+from roboc_cli.startup import PRETRAINED, load_tensorflow, output_folder, run_script
 
 USAGE = """Find out how robust a classifier is: certificates prove a floor, and attacks give a ceiling.
 
   python evaluate.py --model=runs/fashion
   python evaluate.py --model=pretrained:fashion_mnist --examples=1000 --epsilon=0.1,0.2,0.3
   python evaluate.py --model=model.keras --dataset=photos --epsilon=8/255 --attacks=pgd20,square
+  python evaluate.py --model=my_file.py:build --dataset=photos --image_size=224
+  python evaluate.py --model=int8.tflite --surrogate=model.keras --dataset=photos
 
 It writes report.json, report.html and adversarial.npz. If it is stopped, the same command carries on.
 """
-PRETRAINED = "pretrained:"
 # The library holds these too, but importing it would load TensorFlow. A test keeps the two equal.
 SUITES = ("default", "autoattack", "paper")
 ATTACKS = (
     *("fgsm", "pgd", "slide", "dense-pgd", "deepfool", "carlini-wagner"),
     *("apgd-ce", "apgd-dlr", "apgd-t", "fab-t", "square", "cleverhans-fgm", "cleverhans-pgd"),
 )
+_MODELS = "a run folder, pretrained:NAME, .keras, .h5, .tflite, .onnx, a SavedModel, or FILE.py:FUNCTION"
 _RUN_KEYS = (b'"format_version"', b'"finished"', b'"choices"', b'"settings"', b'"data_fingerprint"')
 
 
@@ -35,9 +37,9 @@ def run() -> None:
 def _flags() -> flags.FlagValues:
     values = flags.FlagValues()
     own: dict[str, Any] = {"flag_values": values}
-    flags.DEFINE_string(
-        "model", None, "A run folder, a .keras file, a SavedModel, or pretrained:NAME.", **own
-    )
+    flags.DEFINE_string("model", None, f"One of: {_MODELS}.", **own)
+    flags.DEFINE_string("surrogate", None, "A similar model with gradients, if --model has none.", **own)
+    flags.DEFINE_string("image_size", None, "Such as 224 or 48x64x3, if the model does not state it.", **own)
     flags.DEFINE_string("dataset", None, "A name, or a folder, .zip, .csv or .npz. A run has its own.", **own)
     flags.DEFINE_string("data_dir", None, "Where a named dataset is kept.", **own)
     flags.DEFINE_float("max_value", None, "The stored value that is white, such as 4095.", **own)
@@ -68,6 +70,7 @@ def _main(values: flags.FlagValues) -> None:
     norm = None if values.norm is None else startup.norm(values.norm)
     epsilons = [] if values.epsilon is None else startup.epsilons(values.epsilon, norm)
     preprocess = None if values.preprocess is None else startup.preprocess(values.preprocess)
+    size = None if values.image_size is None else startup.image_size(values.image_size, channels=True)
     attacks = _attacks(values.attacks)
     if attacks == "paper" and len(epsilons) > 1:
         raise ValueError("--attacks=paper takes one --epsilon. For a curve, use another suite.")
@@ -76,7 +79,13 @@ def _main(values: flags.FlagValues) -> None:
 
     from roboc_cli.evaluation_job import Job
 
-    parsed = {"norm": norm, "epsilon": epsilons, "preprocess": preprocess, "attacks": attacks}
+    parsed = {
+        "norm": norm,
+        "epsilon": epsilons,
+        "preprocess": preprocess,
+        "attacks": attacks,
+        "image_size": size,
+    }
     chosen: dict[str, Any] = values.flag_values_dict() | parsed
     Job(**chosen, run_folder=run_folder).run()
 
@@ -95,15 +104,15 @@ def _attacks(text: str) -> str:
 def _check_paths(values: flags.FlagValues) -> Path | None:
     """Returns the run folder that the model belongs to, if there is one."""
     if not values.model:
-        raise ValueError("--model is needed: a run folder, a .keras file, a SavedModel, or pretrained:NAME.")
+        raise ValueError(f"--model is needed: {_MODELS}.")
     run_folder = None
     if not values.model.startswith(PRETRAINED):
-        model = Path(values.model).expanduser()
-        if not model.exists():
-            raise ValueError(f"--model: there is nothing at {model}.")
+        model = _existing(values.model, "model")
         run_folder = _run_folder(model)
         if run_folder is None and not values.dataset:
             raise ValueError(f"{model} is not a run folder, so --dataset is needed.")
+    if values.surrogate is not None and not values.surrogate.startswith(PRETRAINED):
+        _existing(values.surrogate, "surrogate")
     dataset = Path(values.dataset or "").expanduser()
     # A bare word, or `name/config`, may be the name of a dataset.
     is_file = dataset.suffix.lower() in (".npz", ".zip", ".csv", ".tsv")
@@ -112,6 +121,13 @@ def _check_paths(values: flags.FlagValues) -> Path | None:
         raise ValueError(f"--dataset: there is nothing at {dataset}.")
     output_folder(values.output_dir)
     return run_folder
+
+
+def _existing(text: str, flag: str) -> Path:
+    path = Path(re.sub(r"(?<=\.py):\w+$", "", text)).expanduser()
+    if not text or not path.exists():
+        raise ValueError(f"--{flag}: there is nothing at {path if text else 'an empty path'}.")
+    return path
 
 
 def _run_folder(model: Path) -> Path | None:

@@ -5,12 +5,13 @@ import re
 from pathlib import Path
 from typing import Any
 
+import keras
 import tensorflow as tf
 
-from roboc_cli.evaluate import PRETRAINED
+from roboc_cli.startup import PRETRAINED
 from roboc_cli.stored_model import StoredModel
 from roboc_keras import adapters, arrays, balls, data, heads, threats
-from roboc_keras.evaluation import Report, evaluate, loading
+from roboc_keras.evaluation import Report, class_order, evaluate
 from roboc_keras.evaluation.folder import ReportFolder
 from roboc_keras.files import digest
 from roboc_keras.inputs import class_count
@@ -22,6 +23,8 @@ class Job:
     """The flags, and the run folder that the model lies in."""
 
     model: str
+    surrogate: str | None
+    image_size: tuple[int, ...] | None
     dataset: str | None
     data_dir: str | None
     max_value: float | None
@@ -46,12 +49,12 @@ class Job:
 
     def _run(self) -> None:
         stored = StoredModel.open(self.model, self.run_folder)
-        dataset = stored.test_data(self.dataset, self.data_dir, self.max_value)
-        classifier = adapters.adapt(stored.model, dataset.image_shape, self.preprocess)
-        classes = class_count(classifier, dataset.image_shape)
-        if self.class_names and not len(self.class_names) == len(set(self.class_names)) == classes:
-            raise ValueError(f"--class_names must give each of the model's {classes} outputs its own name.")
-        dataset = dataset.matched_to(self.class_names or heads.class_names(classifier), classes)
+        surrogate = StoredModel.open(self.surrogate, None) if self.surrogate else None
+        dataset = stored.test_data(self.dataset, self.data_dir, self.max_value, self.image_size)
+        classifier = adapters.adapt(
+            stored.model, dataset.image_shape, self.preprocess, surrogate and surrogate.model
+        )
+        dataset = self._matched(dataset, classifier)
         threat = self._balls(stored.record, dataset.image_shape)
         print(dataset.describe())
         assert dataset.test is not None
@@ -61,7 +64,9 @@ class Job:
         settings = {
             "model": self.model,
             "dataset": dataset.name,
-            "weights_digest": loading.fingerprint(stored.source),
+            "weights_digest": stored.digest(classifier, images),
+            "surrogate": self.surrogate,
+            "surrogate_digest": surrogate and surrogate.digest(adapters.surrogate_of(classifier), images),
             "preprocess": list(self.preprocess) if isinstance(self.preprocess, tuple) else self.preprocess,
             "data_digest": digest(images, labels),
             "examples": len(labels),
@@ -100,6 +105,20 @@ class Job:
             folder.finish(report)
         print(f"Open {output / 'report.html'}")
 
+    def _matched(self, dataset: data.Dataset, classifier: keras.Model) -> data.Dataset:
+        """`dataset`, with labels that count the outputs of `classifier`."""
+        classes = class_count(classifier, dataset.image_shape)
+        if self.class_names and not len(self.class_names) == len(set(self.class_names)) == classes:
+            raise ValueError(f"--class_names must give each of the model's {classes} outputs its own name.")
+        # A converted file has lost its names, but its surrogate has the same outputs.
+        surrogate = adapters.surrogate_of(classifier)
+        names = (
+            self.class_names or heads.class_names(classifier) or (surrogate and heads.class_names(surrogate))
+        )
+        return (
+            dataset.matched_to(names, classes) if names else class_order.matched(dataset, classifier, classes)
+        )
+
     def _balls(self, record: Provenance, image_shape: tuple[int, ...]) -> list[balls.Ball]:
         """The threat that the flags name; else the model's own; else the default."""
         norm = self.norm or record.norm or threats.DEFAULT_NORM
@@ -112,9 +131,11 @@ class Job:
     def _default_output(self, settings: dict[str, Any]) -> Path:
         model = Path(self.model.removeprefix(PRETRAINED)).expanduser().resolve()
         parts = [
-            "report" if self.run_folder else model.stem,
+            "report" if self.run_folder else _short_name(self.model),
+            f"via_{_short_name(self.surrogate)}" if self.surrogate else "",
             "saved_model" if self.run_folder and "saved_model" in model.parts[-2:] else "",
             Path(settings["dataset"]).stem if self.dataset else "",
+            "x".join(map(str, self.image_size or ())),
             settings["norm"],
             ",".join(f"{epsilon:.4g}" for epsilon in settings["epsilon"]),
             self.attacks,
@@ -126,6 +147,12 @@ class Job:
         return (self.run_folder or Path("reports")) / (
             name if len(name) < 80 else name[:70] + digest(name)[:8]
         )
+
+
+def _short_name(model: str) -> str:
+    """Conversions of one model often differ only in their suffix, so theirs is kept."""
+    path = Path(model.removeprefix(PRETRAINED)).expanduser().resolve()
+    return path.stem if path.suffix == ".keras" or path.is_dir() else path.name
 
 
 def _with_data(report: Report, split: str, copies: int | None) -> Report:

@@ -13,6 +13,7 @@ from typing import NoReturn
 
 from absl import flags
 
+PRETRAINED = "pretrained:"
 _NORMS = {"inf": "linf", "infinity": "linf", "∞": "linf", "2": "l2", "1": "l1"}
 
 
@@ -89,6 +90,15 @@ def preprocess(text: str) -> str | tuple[float, float]:
     raise ValueError(
         f"--preprocess must be a range such as 0,255 or -1,1, or imagenet or caffe, not {text!r}."
     )
+
+
+def image_size(text: str, *, channels: bool = False) -> tuple[int, ...]:
+    """The value of `--image_size`: `(height, width)`, followed by the channels where those may be given."""
+    sizes = re.fullmatch(r"([1-9]\d*)(?:[x×,]([1-9]\d*)(?:[x×,]([13]))?)?", text.strip())
+    if not sizes or (sizes[3] and not channels):
+        more = ", or 48x64x3 with 1 or 3 channels" if channels else ""
+        raise ValueError(f"--image_size must look like 64 or 48x64{more}, not {text!r}.")
+    return tuple(int(size) for size in (sizes[1], sizes[2] or sizes[1], sizes[3]) if size)
 
 
 def output_folder(text: str | None) -> Path | None:

@@ -6,11 +6,14 @@ from pathlib import Path
 from typing import Any, Self
 
 import keras
+import numpy as np
 
-from roboc_cli.evaluate import PRETRAINED
+from roboc_cli.startup import PRETRAINED
 from roboc_keras import data, provenance
 from roboc_keras.adapters import layouts
-from roboc_keras.evaluation import loading
+from roboc_keras.evaluation import model_files
+from roboc_keras.evaluation.model_under_test import behaviour_digest
+from roboc_keras.files import digest
 from roboc_keras.models import shipped
 from roboc_keras.provenance import Provenance
 from roboc_keras.runs import read_config
@@ -19,7 +22,7 @@ from roboc_keras.runs.splits import TrainingSet
 
 @dataclasses.dataclass(frozen=True)
 class StoredModel:
-    """`run` is the `config.json` of the run that the model lies in, or empty."""
+    """`model` is not adapted yet. `run` is the `config.json` of the run that the model lies in, or empty."""
 
     model: keras.Model
     source: Path
@@ -34,9 +37,9 @@ class StoredModel:
             source = shipped.FOLDER / name / "model.keras"
             config = read_config(source.parent)
         else:
-            source = loading.locate(name)
+            source = model_files.locate(name)
             config = read_config(run_folder) if run_folder else {}
-            model = loading.load_classifier(source)
+            model = model_files.load_classifier(name)
         settings, record = config.get("settings", {}), provenance.of(model) or Provenance()
         try:
             if config and record.norm is None:
@@ -50,12 +53,24 @@ class StoredModel:
         # The paths in a shipped model's config are those of another machine.
         return cls(model, source, record, settings.get("dataset"), config if run_folder else {})
 
-    def test_data(self, name: str | None, data_dir: str | None, max_value: float | None) -> data.Dataset:
-        """The images of `name` that did not train the model, in its size and channels."""
+    def digest(self, classifier: keras.Model, images: np.ndarray) -> str:
+        """It changes whenever the model does. `classifier` is the model, adapted to `images`."""
+        stored = model_files.file_digest(self.source)
+        # These may read their weights, and code its functions too, from other files.
+        if self.source.suffix.lower() in (".py", ".onnx"):
+            return digest(stored, behaviour_digest(classifier, images))
+        return stored
+
+    def test_data(
+        self, name: str | None, data_dir: str | None, max_value: float | None, size: tuple[int, ...] | None
+    ) -> data.Dataset:
+        """The images of `name` that did not train the model, in `size` or else its own size and channels."""
         settings = self.run.get("settings", {})
         name = name or self.default_dataset or ""
         is_own = settings.get("dataset") in (name, str(Path(name).expanduser().resolve()))
         height, width, channels = layouts.image_shape_of(self.model) or (None,) * 3
+        if size:
+            height, width, channels = (*size, channels)[:3]
         load = functools.partial(
             data.load,
             name,

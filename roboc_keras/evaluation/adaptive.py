@@ -1,9 +1,9 @@
-"""The default suite: rounds of growing effort, each on the examples that seem to be in reach.
+"""The default suite: rounds of growing effort, each on the examples that it has a chance of breaking.
 
-AutoAttack spends almost all of its time on examples that never come near to falling. Here a round measures
-how far its attacks could still raise a margin, and the next, costlier round takes only the examples whose
-margins lie that close to 0. On an honest classifier they are few. Where gradients are masked, margins jump,
-everything is in reach, and the last round is the whole of AutoAttack.
+AutoAttack spends almost all of its time on examples whose margins never come near 0. Here a round measures
+how far its attacks could still raise a margin, and the next, costlier round takes only the examples that are
+"in reach": those whose margins lie that close to 0. With useful gradients they are few. Where gradients are
+masked, margins jump, every example is in reach, and the last round is the whole of AutoAttack.
 """
 
 import math
@@ -13,7 +13,7 @@ import numpy as np
 
 from roboc_keras.attacks import APGD, FAB, PGD, Attack, Square
 from roboc_keras.evaluation.autoattack import standard
-from roboc_keras.evaluation.search import Search
+from roboc_keras.evaluation.scoreboard import Scoreboard
 
 
 class Effort(NamedTuple):
@@ -35,32 +35,42 @@ REACH = 2.0
 """A round is taken to raise a margin by at most this many times what the one before it did."""
 WORTHWHILE = 0.001
 """A round that lowers the accuracy by no more than this has stopped finding breaks."""
+MEMORY = 20
+"""A round is credited with at least what the one before it found, divided by this.
+
+Among few examples, one round without a break proves little if the one before found many.
+"""
 
 
-def default(search: Search) -> None:
-    if search.subject.random:
-        return _through_noise(search)
-    search.run(APGD(search.ball, steps=10))
-    in_reach, finding, fall = search.open, True, 0.0
+def default(board: Scoreboard) -> None:
+    if board.model.gradients != "none":
+        (_against_randomness if board.model.random else _rounds)(board)
+    # Another model's gradients do not show which examples are in reach, so none is left out here.
+    if board.model.gradients != "own" and board.ball.epsilon:
+        board.attack(Square(board.ball))
+
+
+def _rounds(board: Scoreboard) -> None:
+    board.attack(APGD(board.ball, steps=10))
+    in_reach, finding, accuracy_drop = board.open, True, 0.0
     for effort in ROUNDS:
-        pool = _topped_up(search, in_reach, effort.share if finding else 0)
-        before, standing = search.margins[pool], search.standing.mean()
-        _round(search, pool, effort)
-        in_reach = _in_reach(search, pool, before)
-        # Among few examples, one round without a break proves little if the one before found many.
-        fall = max(standing - search.standing.mean(), fall / 20)
-        finding = fall > WORTHWHILE + 1e-9
-        if not search.open.size or not search.ball.epsilon:
+        pool = _topped_up(board, in_reach, effort.share if finding else 0)
+        margins_before, accuracy_before = board.margins[pool], board.unbroken.mean()
+        _round(board, pool, effort)
+        in_reach = _in_reach(board, pool, margins_before)
+        accuracy_drop = max(accuracy_before - board.unbroken.mean(), accuracy_drop / MEMORY)
+        finding = accuracy_drop > WORTHWHILE + 1e-9
+        if not board.open.size or not board.ball.epsilon:
             return
-    pool = in_reach if finding else np.intersect1d(in_reach, _unmoved(search))
+    pool = in_reach if finding else np.intersect1d(in_reach, _unmoved(board))
     if pool.size:
-        for attack in standard(search.ball):
-            search.run(attack, search.still_standing(pool))
-        _refine(search, pool, ROUNDS[-1])
+        for attack in standard(board.ball):
+            board.attack(attack, board.open_among(pool))
+        _refine(board, pool, ROUNDS[-1])
 
 
-def _round(search: Search, pool: np.ndarray, effort: Effort) -> None:
-    ball = search.ball
+def _round(board: Scoreboard, pool: np.ndarray, effort: Effort) -> None:
+    ball = board.ball
     attacks: list[Attack] = [
         APGD(ball, effort.steps),
         APGD(ball, effort.target_steps, "margin", effort.targets),
@@ -71,44 +81,48 @@ def _round(search: Search, pool: np.ndarray, effort: Effort) -> None:
     elif effort is ROUNDS[1]:
         attacks.append(FAB(ball, steps=20, targets=3))
     for attack in (*attacks, Square(ball, effort.queries)):
-        search.run(attack, search.still_standing(pool))
-    _refine(search, pool, effort)
+        board.attack(attack, board.open_among(pool))
+    _refine(board, pool, effort)
 
 
-def _refine(search: Search, pool: np.ndarray, effort: Effort) -> None:
-    """Alternate from the worst point so far: Square crosses flat ground, and gradients climb from there."""
-    ball = search.ball
-    climb: Attack = APGD(ball, effort.steps // 2, step_size=ball.epsilon / 2)
+def _refine(board: Scoreboard, pool: np.ndarray, effort: Effort) -> None:
+    """Alternate gradient steps and Square, from the worst image so far.
+
+    Square can leave a region where the gradient is zero, and gradient steps can then go on from there.
+    """
+    ball = board.ball
+    ascent: Attack = APGD(ball, effort.steps // 2, step_size=ball.epsilon / 2)
     if ball.name == "l2":  # APGD rescales and then clips, which wastes budget. PGD projects exactly.
-        climb = PGD(ball, effort.steps, 5 * ball.epsilon / effort.steps, loss="margin", early_stop=True)
-    for attack in (climb, Square(ball, effort.queries, first_query=effort.queries + 150), climb):
-        if (standing := search.still_standing(pool)).size:
-            search.run(attack, standing, carry_on=True)
+        ascent = PGD(ball, effort.steps, 5 * ball.epsilon / effort.steps, loss="margin", early_stop=True)
+    for attack in (ascent, Square(ball, effort.queries, first_query=effort.queries + 150), ascent):
+        if (still_open := board.open_among(pool)).size:
+            board.attack(attack, still_open, carry_on=True)
 
 
-def _in_reach(search: Search, pool: np.ndarray, before: np.ndarray) -> np.ndarray:
+def _in_reach(board: Scoreboard, pool: np.ndarray, before: np.ndarray) -> np.ndarray:
     """The open examples that a longer search might break, judging by the gains of `pool` since `before`."""
-    gains = np.zeros_like(search.margins)
-    gains[pool] = np.minimum(search.margins[pool], 0) - before
-    high = np.quantile(gains[pool], 0.99, method="higher") if pool.size else 0
-    near = np.flatnonzero(search.margins + REACH * np.maximum(gains, high) >= 0)
-    return np.intersect1d(search.open, np.union1d(near, _unmoved(search)))
+    gains = np.zeros_like(board.margins)
+    gains[pool] = np.minimum(board.margins[pool], 0) - before
+    large_gain = np.quantile(gains[pool], 0.99, method="higher") if pool.size else 0
+    near = np.flatnonzero(board.margins + REACH * np.maximum(gains, large_gain) >= 0)
+    return np.intersect1d(board.open, np.union1d(near, _unmoved(board)))
 
 
-def _unmoved(search: Search) -> np.ndarray:
-    """Examples on flat ground: their margins say nothing of how near a cliff is."""
-    return np.flatnonzero(search.margins - search.clean_margins <= 1e-5 * np.abs(search.clean_margins))
+def _unmoved(board: Scoreboard) -> np.ndarray:
+    """Examples whose margins no attack has changed. Those margins do not tell how near a break is."""
+    return np.flatnonzero(board.margins - board.clean_margins <= 1e-5 * np.abs(board.clean_margins))
 
 
-def _topped_up(search: Search, pool: np.ndarray, share: float) -> np.ndarray:
-    indices = search.open
-    nearest = indices[np.argsort(-search.margins[indices], kind="stable")]
-    return np.union1d(pool, nearest[: math.ceil(share * len(search.labels))])
+def _topped_up(board: Scoreboard, pool: np.ndarray, share: float) -> np.ndarray:
+    """`pool`, and the open examples with the highest margins, up to `share` of all examples."""
+    indices = board.open
+    nearest = indices[np.argsort(-board.margins[indices], kind="stable")]
+    return np.union1d(pool, nearest[: math.ceil(share * len(board.labels))])
 
 
-def _through_noise(search: Search) -> None:
+def _against_randomness(board: Scoreboard) -> None:
     """PGD runs to its end on every example: at the boundary, a random classifier is right half the time."""
-    everything = search.uncertified
-    search.run(PGD(search.ball, steps=40), everything)
-    search.run(Square(search.ball, queries=1000))
-    search.run(PGD(search.ball, steps=40, loss="margin"), everything, carry_on=True)
+    everything = board.unproved
+    board.attack(PGD(board.ball, steps=40), everything)
+    board.attack(Square(board.ball, queries=1000))
+    board.attack(PGD(board.ball, steps=40, loss="margin"), everything, carry_on=True)

@@ -2,12 +2,13 @@
 
 from roboc_keras.attacks import APGD, FAB, Attack, Square
 from roboc_keras.balls import Ball
-from roboc_keras.evaluation.search import Search
+from roboc_keras.evaluation.scoreboard import Scoreboard
 
 
-def autoattack(search: Search) -> None:
-    for attack in standard(search.ball):
-        search.run(attack)
+def autoattack(board: Scoreboard) -> None:
+    for attack in standard(board.ball):
+        if board.model.allows(attack):
+            board.attack(attack)
 
 
 def standard(ball: Ball) -> tuple[Attack, ...]:

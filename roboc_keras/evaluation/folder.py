@@ -9,8 +9,12 @@ from roboc_keras.evaluation.report import Report
 from roboc_keras.files import acquired_lock, digest
 
 # The digests say what was evaluated, wherever it is kept now, and a batch size changes only random draws.
-_INCIDENTAL = ("model", "dataset", "batch_size")
-_CHANGED = {"weights_digest": "the model has changed", "data_digest": "the images or labels differ"}
+_INCIDENTAL = ("model", "surrogate", "dataset", "batch_size")
+_CHANGED = {
+    "weights_digest": "the model has changed",
+    "surrogate_digest": "the surrogate differs",
+    "data_digest": "the images or labels differ",
+}
 
 
 class ReportFolder:
@@ -58,4 +62,9 @@ class ReportFolder:
         if differences:
             detail = ": " + ", ".join(differences) if report.settings else ""
             raise ValueError(f"{self.path} holds the report of another evaluation{detail}.")
+        if report.verdicts is None:
+            raise ValueError(
+                f"{self.path} holds a report of format 1. Today's evaluation chooses, checks and attacks the "
+                "images differently, so its figures may be out of date."
+            )
         return report

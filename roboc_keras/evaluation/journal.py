@@ -1,9 +1,10 @@
-"""Finished pieces of attacks, kept on disk so that a killed evaluation repeats none of them."""
+"""What each stage made of each chunk, kept on disk so that a killed evaluation repeats none of it."""
 
 import time
 import warnings
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 
@@ -11,39 +12,45 @@ from roboc_keras import arrays
 from roboc_keras.files import digest, replacing
 
 
+class Entry(NamedTuple):
+    """A stage's outcome, and the model's logits for its images. Both are empty if it offers no images."""
+
+    proved: np.ndarray
+    images: np.ndarray
+    logits: np.ndarray
+
+
 class Journal:
-    """Each entry is named after all that it was computed from, so no other evaluation can pick it up.
+    """Each entry is named after all that it was computed from, so no other evaluation can pick it up."""
 
-    It holds candidate images only. They are classified afresh when they are read back.
-    """
-
-    def __init__(self, folder: str | Path | None, weights: Iterable[object]) -> None:
+    def __init__(self, folder: str | Path | None) -> None:
         self.folder = None if folder is None else Path(folder).expanduser()
-        self.recalled_seconds = 0.0
+        self._recalled_seconds = 0.0
         if self.folder:
             self.folder.mkdir(parents=True, exist_ok=True)
-            self._weights = digest(*(digest(np.asarray(weight)) for weight in weights))
 
-    def recall(self, inputs: tuple[object, ...], compute: Callable[[], np.ndarray]) -> np.ndarray:
-        """What `compute` returned for these `inputs` before, or else what it returns now."""
-        if self.folder is None:
-            return compute()
-        path = self.folder / f"{digest(self._weights, *inputs)}.npz"
+    def recall(
+        self, inputs: tuple[object, ...], compute: Callable[[], Entry], still_holds: Callable[[Entry], bool]
+    ) -> Entry:
+        """What `compute` returned for these `inputs` before, if it `still_holds`, or else a new result."""
+        assert self.folder
+        path = self.folder / f"{digest(*inputs)}.npz"
         try:
-            images, seconds = arrays.load_npz(path, "images", "seconds")
+            *fields, seconds = arrays.load_npz(path, *Entry._fields, "seconds")
         except FileNotFoundError:
             pass
         except ValueError as damage:
             warnings.warn(f"A saved chunk is damaged, so it is attacked again. {damage}", stacklevel=1)
         else:
-            self.recalled_seconds += float(seconds)
-            return images
+            if still_holds(entry := Entry(*fields)):
+                self._recalled_seconds += float(seconds)
+                return entry
         start = time.perf_counter()
-        images = compute()
+        entry = compute()
         with replacing(path) as partial:
-            arrays.save_npz(partial, images=images, seconds=np.array(time.perf_counter() - start))
-        return images
+            arrays.save_npz(partial, **entry._asdict(), seconds=np.array(time.perf_counter() - start))
+        return entry
 
     def clock(self) -> float:
         """Seconds, counting the time that recalled entries first took."""
-        return time.perf_counter() + self.recalled_seconds
+        return time.perf_counter() + self._recalled_seconds

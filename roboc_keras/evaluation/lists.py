@@ -4,6 +4,7 @@ import dataclasses
 import re
 from collections.abc import Callable, Sequence
 from functools import partial
+from typing import Any
 
 from roboc_keras import attacks
 from roboc_keras.attacks import Attack
@@ -27,17 +28,35 @@ ATTACKS: dict[str, Callable[..., Attack]] = {
 }
 
 
-def listed(choice: str | Attack | Sequence[str | Attack], ball: Ball) -> list[Attack]:
-    """The attacks that `choice` names or holds, all within `ball`."""
+Choice = str | Attack | Callable[..., Any]
+
+
+def listed(choice: Choice | Sequence[Choice], ball: Ball, gradients: bool = True) -> list[Attack]:
+    """The attacks that `choice` names or holds, all within `ball`. A function is a user's own attack.
+
+    Without `gradients`, an attack that needs them is refused, and a function is taken to need none.
+    """
     items = (
         choice.split(",") if isinstance(choice, str) else choice if isinstance(choice, Sequence) else [choice]
     )
-    found = [_named(item, ball) if isinstance(item, str) else item for item in items]
-    if not found or not all(isinstance(attack, Attack) for attack in found):
-        raise ValueError(f"`attacks` must be a suite's name, or attacks or their names, but is {choice!r}.")
+    if not items or not all(isinstance(item, str) or callable(item) for item in items):
+        raise ValueError(
+            f"`attacks` must be a suite's name, or attacks, their names or functions, but is {choice!r}."
+        )
+    found = [
+        _named(item, ball)
+        if isinstance(item, str)
+        else attacks.as_attack(item, ball, needs_gradients=gradients)
+        for item in items
+    ]
     for attack in found:
         if attack.ball.name != ball.name or attack.ball.epsilon > ball.epsilon:
             raise ValueError(f"{attack.name} searches {attack.ball}, which is not within {ball}.")
+        if attack.needs_gradients and not gradients:
+            raise ValueError(
+                f"The attack {attack.name} needs gradients, and the model gives none. Use square or a suite, "
+                "or give a `surrogate` (--surrogate) to transfer the attack from."
+            )
     return found
 
 

@@ -2,19 +2,18 @@
 
 import base64
 import io
-from typing import TYPE_CHECKING
 
 import numpy as np
 
 from roboc_keras.evaluation import table
-
-if TYPE_CHECKING:
-    from roboc_keras.evaluation.report import Report
+from roboc_keras.evaluation.results import Results
 
 THUMBNAIL = (224, 224)
+_MOST_LINES = 12
+"""A signal with more channels is drawn as a grey image."""
 
 
-def render(report: "Report") -> str:
+def render(report: Results) -> str:
     import jinja2
 
     environment = jinja2.Environment(
@@ -24,7 +23,7 @@ def render(report: "Report") -> str:
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    environment.filters.update(percent=table.percent, interval=table.interval_text, png=_png)
+    environment.filters.update(percent=table.percent, interval=table.interval_text, picture=_picture)
     return environment.get_template("page.html").render(
         report=report,
         conditions=table.conditions(report),
@@ -40,17 +39,37 @@ def _magnified(perturbation: np.ndarray) -> np.ndarray:
     return 0.5 + perturbation / (2 * max(np.abs(perturbation).max(), 1e-12))
 
 
-def _png(image: np.ndarray) -> str:
+def _picture(values: np.ndarray) -> str:
+    """An image as it is, a signal as lines, and a volume or a video by its middle slice."""
     from PIL import Image
 
-    pixels = image if image.shape[-1] == 3 else image.mean(axis=-1)
-    picture = Image.fromarray(np.rint(pixels * 255).astype(np.uint8))
+    while values.ndim > 3:
+        values = values[len(values) // 2]
+    plane = np.atleast_2d(values.squeeze())
+    if values.ndim == 3 and 1 not in values.shape[:2]:
+        plane = values if values.shape[-1] == 3 else values.mean(axis=-1)
+    elif min(plane.shape) <= _MOST_LINES and (
+        min(plane.shape) == 1 or max(plane.shape) >= 4 * min(plane.shape)
+    ):
+        return _lines(plane if plane.shape[0] < plane.shape[1] else plane.T)
+    picture = Image.fromarray(np.rint(plane * 255).astype(np.uint8))
     picture.thumbnail(THUMBNAIL)
     picture.save(encoded := io.BytesIO(), "PNG")
     return _data_url("image/png", encoded)
 
 
-def _curve(report: "Report") -> str:
+def _lines(channels: np.ndarray) -> str:
+    from matplotlib.figure import Figure
+
+    figure = Figure(figsize=(2.24, 1.6), facecolor="#f3f5f7")
+    axes = figure.add_axes((0, 0, 1, 1), ylim=(-0.02, 1.02))
+    axes.plot(channels.T, linewidth=1.2)
+    axes.set_axis_off()
+    figure.savefig(encoded := io.BytesIO(), format="png")
+    return _data_url("image/png", encoded)
+
+
+def _curve(report: Results) -> str:
     from matplotlib.figure import Figure
     from matplotlib.ticker import PercentFormatter
 

@@ -6,41 +6,44 @@ from roboc_keras.attacks import FGSM, PGD, SLIDE, Attack, CarliniWagner, DeepFoo
 from roboc_keras.balls import Ball, named
 from roboc_keras.evaluation.adaptive import default
 from roboc_keras.evaluation.autoattack import autoattack
-from roboc_keras.evaluation.report import Column
-from roboc_keras.evaluation.search import Search
+from roboc_keras.evaluation.results import Column
+from roboc_keras.evaluation.scoreboard import Scoreboard
 from roboc_keras.threats import BUDGETS, default_epsilon, is_mnist_shaped
 
 LOSS = "plain_ce"
 
 
-def columns(search: Search, search_in: Callable[[Ball], Search]) -> tuple[Column, ...]:
+def columns(board: Scoreboard, board_for: Callable[[Ball], Scoreboard]) -> tuple[Column, ...]:
     """Table 5's columns for 28×28 grey images, and else those of Tables 2 to 4; then each norm's worst case.
 
-    `search` is for the user's ball, which replaces the paper's of that norm.
+    `board` is for the user's ball, which replaces the paper's of that norm.
     """
-    shape = search.images.shape[1:]
+    shape = board.images.shape[1:]
     grey = is_mnist_shaped(shape)
     found: list[Column] = []
     for norm in BUDGETS:
         ball = named(norm, default_epsilon(norm, shape))
-        found += _columns_of(search if norm == search.ball.name else search_in(ball), grey)
+        found += _columns_of(board if norm == board.ball.name else board_for(ball), grey)
     return tuple(sorted(found, key=lambda column: column.name == "worst case"))
 
 
-def _columns_of(search: Search, grey: bool) -> Iterator[Column]:
+def _columns_of(board: Scoreboard, grey: bool) -> Iterator[Column]:
     def column(name: str, accuracy: float) -> Column:
-        return Column(name, search.ball.name, search.ball.epsilon, float(accuracy))
+        return Column(name, board.ball.name, board.ball.epsilon, float(accuracy))
 
     # AutoAttack goes first, so that no other attack helps its column. The paper has none for L1.
-    (default if search.ball.name == "l1" else autoattack)(search)
-    suite_accuracy = search.standing.mean()
-    for attack in _attacks(search.ball, grey):
+    (default if board.ball.name == "l1" else autoattack)(board)
+    suite_accuracy = board.unbroken.mean()
+    for attack in filter(board.model.allows, _attacks(board.ball, grey)):
         # The paper attacks clean errors too, and scores the attack's last point alone.
-        wrong = search.run(attack, search.uncertified).sum()
-        yield column(attack.name, (len(search.labels) - wrong) / len(search.labels))
-    if search.ball.name != "l1":
+        wrong = board.attack(attack, board.unproved)
+        yield column(attack.name, (len(board.labels) - wrong) / len(board.labels))
+    if board.model.gradients == "none":
+        yield column("square", suite_accuracy)
+    elif board.ball.name != "l1":
         yield column("autoattack", suite_accuracy)
-    yield column("worst case", search.standing.mean())
+    board.finish_proofs()
+    yield column("worst case", board.unbroken.mean())
 
 
 def _attacks(ball: Ball, grey: bool) -> list[Attack]:

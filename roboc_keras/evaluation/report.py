@@ -1,127 +1,36 @@
-"""What an evaluation found, and the folder that keeps it."""
+"""The results of an evaluation as text, and as a folder that keeps them."""
 
 import dataclasses
-import json
-import statistics
-from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+import msgspec
 import numpy as np
 
 from roboc_keras import arrays
 from roboc_keras.evaluation import page, table
-from roboc_keras.files import replacing, write_json
+from roboc_keras.evaluation.results import Results, Verdict
+from roboc_keras.files import read_json, replacing, typed, write_json
 
 FORMAT_VERSION = 2
+_DERIVED = ("balanced_clean_accuracy", "balanced_robust_accuracy", "attacks")
+"""Properties that `report.json` holds too, for the programs that read it."""
 
 
-@dataclass(frozen=True)
-class Stage:
-    """One attack: the accuracy left after it, and how many examples it was run on and newly broke."""
-
-    name: str
-    robust_accuracy: float
-    seconds: float
-    budget: str
-    attacked: int
-    broken: int
-    uses_gradients: bool
-
-
-@dataclass(frozen=True)
-class ClassFigures:
-    name: str
-    examples: int
-    clean_accuracy: float
-    robust_accuracy: float
-    certified_accuracy: float | None
-
-
-@dataclass(frozen=True)
-class Column:
-    """One column of the paper's tables: the accuracy under that attack alone."""
-
-    name: str
-    norm: str
-    epsilon: float
-    accuracy: float
-
-
-@dataclass(frozen=True)
-class Point:
-    """One point of the accuracy-against-ε curve."""
-
-    epsilon: float
-    robust_accuracy: float
-    certified_accuracy: float | None
-
-
-@dataclass(frozen=True)
-class Sample:
-    """A broken example for the page, with the names of its true and its predicted class."""
-
-    index: int
-    clean: np.ndarray
-    label: str
-    prediction: str
-
-
-@dataclass(frozen=True, repr=False)
-class Report:
-    """The true accuracy under attack lies between `certified_accuracy` and `robust_accuracy`.
-
-    Accuracies are fractions. `robust_accuracy` is the classifier's accuracy on `adversarial`, which is
-    float32 `(examples, height, width, channels)`, and memory-mapped if it is large. `upper_bound` is true
-    where no gradient-free attack ran. Where `certified_accuracy` is None, `no_certificate` says why.
-    """
-
-    clean_accuracy: float
-    robust_accuracy: float
-    certified_accuracy: float | None
-    examples: int
-    norm: str
-    epsilon: float
-    seed: int
-    suite: str
-    upper_bound: bool
-    no_certificate: str | None
-    seconds: float
-    attacks: tuple[Stage, ...]
-    warnings: tuple[str, ...]
-    classes: tuple[ClassFigures, ...]
-    adversarial: np.ndarray = field(compare=False)
-    labels: np.ndarray = field(compare=False)
-    samples: tuple[Sample, ...] = field(default=(), compare=False)
-    columns: tuple[Column, ...] = ()
-    curve: tuple[Point, ...] = ()
-    settings: dict[str, Any] = field(default_factory=dict)
-    ignored_classes: tuple[str, ...] = ()
-    """The classes that the classifier as good as never predicts, although the examples hold them."""
-    split: str | None = None
-    """Which images of the dataset were scored. Like `copies`, it is known only to `evaluate.py`."""
-    copies: int | None = None
-    """How many of the examples are copies of images in the dataset's training split."""
-
-    @property
-    def balanced_clean_accuracy(self) -> float:
-        """The mean over the classes among the examples, which one large class cannot carry."""
-        return statistics.fmean(row.clean_accuracy for row in self.classes)
-
-    @property
-    def balanced_robust_accuracy(self) -> float:
-        return statistics.fmean(row.robust_accuracy for row in self.classes)
+@dataclasses.dataclass(frozen=True, repr=False)
+class Report(Results):
+    """`Results` that print as a table, and can be saved and loaded."""
 
     def __repr__(self) -> str:
         return table.render(self)
 
     def to_dict(self) -> dict[str, Any]:
         """The content of `report.json`."""
-        content = {item.name: getattr(self, item.name) for item in dataclasses.fields(self) if item.compare}
-        rows = {name: [dataclasses.asdict(row) for row in content[name]] for name in _ROWS}
-        texts = {name: list(content[name]) for name in _TEXTS}
-        means = {name: getattr(self, name) for name in _MEANS}
-        return {"format_version": FORMAT_VERSION, **means, **content, **rows, **texts}
+        stored = [item.name for item in dataclasses.fields(self) if item.compare]
+        content = {name: getattr(self, name) for name in (*_DERIVED, *stored)}
+        verdicts = None if self.verdicts is None else self.verdicts.tolist()
+        content = msgspec.to_builtins({"format_version": FORMAT_VERSION, **content, "verdicts": verdicts})
+        return {name: list(value) if isinstance(value, tuple) else value for name, value in content.items()}
 
     def save(self, folder: str | Path) -> None:
         """Write `adversarial.npz`, `report.html` and, last, `report.json`, which marks a finished report."""
@@ -136,30 +45,22 @@ class Report:
     @classmethod
     def load(cls, folder: str | Path) -> "Report":
         """A saved report. It has no `samples`: only the saved page keeps their clean images."""
-        path = Path(folder).expanduser() / "report.json"
-        try:
-            content = json.loads(path.read_bytes())
-            if (version := content.pop("format_version")) <= FORMAT_VERSION:
-                return cls._restored(content, path.with_name("adversarial.npz"))
-        except (ArithmeticError, AttributeError, KeyError, TypeError, ValueError) as error:
-            raise ValueError(f"{folder} is damaged, or not a report of roboc_keras ({error!r}).") from error
-        raise ValueError(f"{path} has format {version}. Upgrade roboc_keras to open it.")
+        folder = Path(folder).expanduser()
 
-    @classmethod
-    def _restored(cls, content: dict[str, Any], npz: Path) -> "Report":
-        """Format 1 lacks `ignored_classes`, `split` and `copies`, which take their defaults."""
-        content = {name: value for name, value in content.items() if name not in _MEANS}
-        content |= {name: tuple(kind(**row) for row in content[name]) for name, kind in _ROWS.items()}
-        content |= {name: tuple(content[name]) for name in _TEXTS if name in content}
-        content["settings"] = dict(content["settings"])
-        images, labels = arrays.load_npz(npz, "images", "labels")
-        report = cls(**content, adversarial=images, labels=labels)
-        if not len(images) == len(labels) == report.examples:
-            raise ValueError(f"{npz.name} does not hold {report.examples} examples")
-        table.render(report)  # It fails on a value of the wrong type.
-        return report
+        def parse(content: dict[str, Any]) -> Report:
+            if content.pop("format_version") == 1:
+                stages = [{"kind": "attack", "proved": 0, **row} for row in content["attacks"]]
+                content |= {"stages": stages, "verdicts": None}
+            verdicts = None if content["verdicts"] is None else typed(content["verdicts"], list[Verdict])
+            images, labels = arrays.load_npz(folder / "adversarial.npz", "images", "labels")
+            if not len(images) == len(labels) == len(verdicts or labels) == content["examples"]:
+                raise ValueError(f"its images and verdicts are not those of {content['examples']} examples.")
+            stored = {name: value for name, value in content.items() if name not in _DERIVED}
+            stored |= {
+                "adversarial": images,
+                "labels": labels,
+                "verdicts": np.array(verdicts) if verdicts else None,
+            }
+            return typed(stored, cls)
 
-
-_ROWS = {"attacks": Stage, "classes": ClassFigures, "columns": Column, "curve": Point}
-_TEXTS = ("warnings", "ignored_classes")
-_MEANS = ("balanced_clean_accuracy", "balanced_robust_accuracy")
+        return read_json(folder / "report.json", FORMAT_VERSION, parse)

@@ -1,32 +1,33 @@
 """A report as text for the terminal, and the number formats it shares with the page."""
 
-import math
 import statistics
 import textwrap
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
 
-if TYPE_CHECKING:
-    from roboc_keras.evaluation.report import Report
+from tabulate import tabulate
+
+from roboc_keras.evaluation.results import Results
 
 UPPER_BOUND = "upper bound: no gradient-free attack ran"
+GRADIENTS = {"own": "", "surrogate": "gradients from a surrogate", "none": "gradient-free attacks only"}
 
 
-def render(report: "Report") -> str:
+def render(report: Results) -> str:
     blocks = [
         "\n".join(filter(None, [conditions(report), scored_images(report)])),
         _aligned(
-            ["Stage", "Budget", "Attacked", "Broken", "Accuracy", "Seconds"],
+            ["Stage", "Budget", "Examples", "Broken", "Proved", "Accuracy", "Seconds"],
             [
                 [
                     s.name,
                     s.budget,
                     f"{s.attacked:,}",
                     f"{s.broken:,}",
+                    f"{s.proved:,}" if s.kind == "proof" else "",
                     percent(s.robust_accuracy),
                     f"{s.seconds:.1f}",
                 ]
-                for s in report.attacks
+                for s in report.stages
             ],
         ),
         _aligned(
@@ -50,30 +51,31 @@ def render(report: "Report") -> str:
     return "\n\n".join(filter(None, blocks))
 
 
-def headlines(report: "Report") -> list[tuple[str, float | None, float | None, str]]:
+def headlines(report: Results) -> list[tuple[str, float | None, float | None, str]]:
     """Each figure's name, its value, its mean over the classes, and what must be said beside it."""
 
-    def note(upper_bound: bool = False) -> str:
+    def note(*remarks: str) -> str:
         count = len(report.ignored_classes)
         ignores = f"ignores {count} of {len(report.classes)} classes" if count else ""
-        text = "; ".join(filter(None, [ignores, UPPER_BOUND if upper_bound else ""]))
+        text = "; ".join(filter(None, [ignores, *remarks]))
         return text and f"({text})"
 
+    weaknesses = (GRADIENTS[report.gradients], UPPER_BOUND if report.upper_bound else "")
     floors = [row.certified_accuracy for row in report.classes if row.certified_accuracy is not None]
     floor = statistics.fmean(floors) if floors else None
     return [
         ("Clean", report.clean_accuracy, report.balanced_clean_accuracy, note()),
-        ("Robust", report.robust_accuracy, report.balanced_robust_accuracy, note(report.upper_bound)),
+        ("Robust", report.robust_accuracy, report.balanced_robust_accuracy, note(*weaknesses)),
         ("Certified", report.certified_accuracy, floor, note() if floors else ""),
     ]
 
 
-def scored_images(report: "Report") -> str:
+def scored_images(report: Results) -> str:
     copies = "" if report.copies is None else f", copies of training images: {report.copies:,}"
     return f"Split: {report.split}{copies}" if report.split else ""
 
 
-def conditions(report: "Report") -> str:
+def conditions(report: Results) -> str:
     return (
         f"{report.norm.capitalize()} epsilon {report.epsilon:.4g}, {report.examples:,} examples, "
         f"attacks: {report.suite}, seed {report.seed}, {report.seconds:.1f} s"
@@ -86,17 +88,17 @@ def percent(fraction: float | None) -> str:
 
 def interval(accuracy: float, examples: int) -> tuple[float, float]:
     """Wilson's 95% interval for the accuracy on the population that the examples were drawn from."""
-    spread = 1.959964**2 / examples
-    half = math.sqrt(spread * (accuracy * (1 - accuracy) + spread / 4))
-    center = accuracy + spread / 2
-    return max((center - half) / (1 + spread), 0.0), min((center + half) / (1 + spread), 1.0)
+    from scipy import stats
+
+    low, high = stats.binomtest(round(accuracy * examples), examples).proportion_ci(method="wilson")
+    return float(low), float(high)
 
 
 def interval_text(accuracy: float | None, examples: int) -> str:
     return "" if accuracy is None else "{:.1%} to {:.1%}".format(*interval(accuracy, examples))
 
 
-def _paper_row(report: "Report") -> str:
+def _paper_row(report: Results) -> str:
     if not report.columns:
         return ""
     return _aligned(
@@ -109,10 +111,5 @@ def _paper_row(report: "Report") -> str:
 
 
 def _aligned(header: Sequence[str], rows: Sequence[Sequence[str]]) -> str:
-    if not rows:
-        return ""
-    first, *widths = (max(map(len, column)) for column in zip(header, *rows, strict=True))
-    return "\n".join(
-        "  ".join([name.ljust(first), *map(str.rjust, cells, widths)]).rstrip()
-        for name, *cells in (header, *rows)
-    )
+    sides = ["left", *["right"] * (len(header) - 1)]
+    return tabulate(rows, header, "plain", disable_numparse=True, colalign=sides) if rows else ""

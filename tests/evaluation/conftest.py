@@ -1,6 +1,12 @@
+import sys
+import warnings
+
+import numpy as np
 import pytest
 
-from tests.evaluation.support import Apply, linear
+from roboc_cli import evaluate as script
+from roboc_keras.evaluation import lists
+from tests.evaluation.support import Apply, Shift, examples, linear
 
 
 @pytest.fixture(scope="session")
@@ -12,3 +18,25 @@ def bounded():
 def unbounded():
     """Shared, so that each attack is traced for it once."""
     return linear(Apply(lambda images: images))
+
+
+@pytest.fixture
+def command(tmp_path, monkeypatch, capsys):
+    """Runs the script in an empty folder. Only the attack `fgsm` is real; `square` is spared its tracing."""
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(script, "load_tensorflow", lambda: None)
+    monkeypatch.setattr(warnings, "formatwarning", warnings.formatwarning)
+    monkeypatch.setitem(lists.ATTACKS, "square", Shift)
+    images, labels = examples()
+    np.savez("data.npz", x_test=images, y_test=labels)
+
+    def run(*flags):
+        usual = [] if any(flag.startswith("--attacks") for flag in flags) else ["--attacks=square"]
+        monkeypatch.setattr(sys, "argv", ["evaluate.py", *usual, *flags])
+        try:
+            script.run()
+        except SystemExit:
+            return capsys.readouterr().err
+        return capsys.readouterr().out
+
+    return run

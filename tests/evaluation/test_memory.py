@@ -7,7 +7,7 @@ import pytest
 
 import roboc_keras as rk
 from roboc_keras import arrays
-from roboc_keras.evaluation.subject import Subject
+from roboc_keras.evaluation.model_under_test import ModelUnderTest
 from tests.evaluation.support import Apply, examples, linear
 
 BALL = rk.Linf(0.02)
@@ -70,7 +70,7 @@ def test_the_default_batch_fits_the_images():
     def default_batch(side):
         layers = [keras.layers.Conv2D(32, 1), keras.layers.GlobalAveragePooling2D()]
         classifier = keras.Sequential([keras.Input((side, side, 3)), *layers])
-        return Subject(classifier, np.zeros((1, side, side, 3), np.float32), None).victim.batch_size
+        return ModelUnderTest(classifier, np.zeros((1, side, side, 3), np.float32), None).batch_size
 
     assert default_batch(8) == 64 and default_batch(512) <= 4
 
@@ -78,6 +78,6 @@ def test_the_default_batch_fits_the_images():
 def test_a_lone_image_is_classified_as_a_pair():
     sizes = []
     classifier = linear(Apply(lambda images: sizes.append(images.shape[0]) or images))
-    subject = Subject(classifier, IMAGES[:4], None)
+    model = ModelUnderTest(classifier, IMAGES[:4], None)
     sizes.clear()
-    assert subject.predict(IMAGES[1:2]).tolist() == [LABELS[1]] and sizes == [2]
+    assert model.predict(IMAGES[1:2]).tolist() == [LABELS[1]] and sizes == [2]

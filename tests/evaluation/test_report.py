@@ -6,7 +6,6 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from scipy import stats
 
 import roboc_keras as rk
 from roboc_keras.evaluation import page, table
@@ -53,6 +52,7 @@ def test_the_headline_can_be_recomputed_from_the_files(report, bounded, tmp_path
         assert content[f"balanced_{kind}_accuracy"] == pytest.approx(np.mean(by_class))
         assert f"{np.mean(by_class):.2%}" in str(report)
     assert rk.Report.load(tmp_path) == report
+    assert rk.Report.load(tmp_path).verdicts.tolist() == content["verdicts"] == report.verdicts.tolist()
 
 
 def test_class_figures_are_those_of_each_class(report):
@@ -80,8 +80,10 @@ def test_a_failed_save_keeps_the_old_report(report, tmp_path, monkeypatch):
 
 @pytest.mark.parametrize(("hits", "count"), [(0, 10), (10, 10), (182, 200), (1, 1), (4835, 10_000)])
 def test_the_interval_is_wilsons(hits, count):
-    expected = stats.binomtest(hits, count).proportion_ci(method="wilson")
-    assert table.interval(hits / count, count) == pytest.approx(tuple(expected), abs=1e-6)
+    z, share = 1.959964, hits / count
+    for end in (interval := table.interval(share, count)):
+        assert abs(share - end) == pytest.approx(z * np.sqrt(end * (1 - end) / count), abs=1e-6)
+    assert interval[0] < interval[1]
 
 
 @pytest.mark.parametrize(("version", "split", "copies"), [(1, None, None), (2, "test", 5)])
@@ -95,11 +97,13 @@ def test_the_stored_report_opens(tmp_path, version, split, copies):
     assert stored.examples == 20 and len(stored.curve) == 2 and "Certified" in str(stored)
     stored.save(tmp_path)
     assert rk.Report.load(tmp_path) == stored
+    assert [stage.name for stage in stored.attacks] == ["pgd10", "square"]
+    assert stored.verdicts is None if version == 1 else np.mean(stored.verdicts == "proved") == 0.5
 
 
 @pytest.mark.parametrize(
     ("content", "message"),
-    [('{"format_version": 3}', "Upgrade"), ("[]", "not a report"), ("{", "not a report")],
+    [('{"format_version": 3}', "Upgrade"), ("[]", "not written by"), ("{", "not written by")],
 )
 def test_other_files_are_refused(tmp_path, content, message):
     (tmp_path / "report.json").write_text(content)

@@ -1,7 +1,6 @@
 import json
 import subprocess
 import sys
-import warnings
 from pathlib import Path
 
 import filelock
@@ -14,34 +13,13 @@ import roboc_keras as rk
 from roboc_cli import evaluate as script
 from roboc_cli import evaluation_job
 from roboc_keras import provenance
-from roboc_keras.evaluation import lists
+from roboc_keras.evaluation import lists, model_files
 from roboc_keras.layers import NamedDense
 from roboc_keras.models import shipped
 from roboc_keras.runs.splits import TrainingSet
 from tests.evaluation.support import KERNEL, SHAPE, Shift, examples, linear
 
 IMAGES, LABELS = examples()
-
-
-@pytest.fixture
-def command(tmp_path, monkeypatch, capsys):
-    """Runs the script in an empty folder. Only the attack `fgsm` is real; `square` is spared its tracing."""
-    monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(script, "load_tensorflow", lambda: None)
-    monkeypatch.setattr(warnings, "formatwarning", warnings.formatwarning)
-    monkeypatch.setitem(lists.ATTACKS, "square", Shift)
-    np.savez("data.npz", x_test=IMAGES, y_test=LABELS)
-
-    def run(*flags):
-        usual = [] if any(flag.startswith("--attacks") for flag in flags) else ["--attacks=square"]
-        monkeypatch.setattr(sys, "argv", ["evaluate.py", *usual, *flags])
-        try:
-            script.run()
-        except SystemExit:
-            return capsys.readouterr().err
-        return capsys.readouterr().out
-
-    return run
 
 
 def make_run(dataset, classifier, **config):
@@ -234,6 +212,9 @@ def test_a_pretrained_model_brings_its_dataset_and_ball(command, monkeypatch, tm
         (["--model=.", "--norm=l3"], "linf"),
         (["--model=a", "--model=b"], "more than once"),
         (["--model=.", "--examples=0"], "examples"),
+        (["--model=absent.py:build"], "nothing at absent.py."),
+        (["--model=.", "--dataset=d", "--surrogate=absent"], "--surrogate"),
+        (["--model=.", "--image_size=8x8x2"], "48x64x3"),
     ],
 )
 def test_help_and_mistakes_need_no_tensorflow(tmp_path, flags, message):
@@ -249,3 +230,20 @@ def test_help_and_mistakes_need_no_tensorflow(tmp_path, flags, message):
 def test_the_script_and_the_library_agree():
     assert (tuple(lists.ATTACKS), lists.SUITES) == (script.ATTACKS, script.SUITES)
     assert {*script._flags(), "run_folder"} == set(evaluation_job.Job.__dataclass_fields__)
+
+
+def test_a_report_of_format_1_is_kept_and_never_shown_as_current(command):
+    linear().save("m.keras")
+    flags = ("--model=m.keras", "--dataset=data.npz", "--output_dir=out")
+    command(*flags)
+    content = json.loads((path := Path("out/report.json")).read_bytes())
+    del content["stages"], content["verdicts"]
+    path.write_text(old := json.dumps(content | {"format_version": 1}))
+    said = command(*flags)
+    assert "format 1" in said and "--overwrite" in said and "%" not in said and path.read_text() == old
+    assert "Robust" in command(*flags, "--overwrite") and "already" in command(*flags)
+
+
+def test_the_digests_of_a_shipped_report_still_match():
+    stated = json.loads((shipped.FOLDER / "mnist/report.json").read_bytes())["settings"]
+    assert model_files.file_digest(shipped.FOLDER / "mnist/model.keras") == stated["weights_digest"]

@@ -7,7 +7,8 @@ import tensorflow as tf
 
 import roboc_keras as rk
 from roboc_keras import provenance
-from roboc_keras.evaluation import loading
+from roboc_keras.data.sketch import Sketch
+from roboc_keras.evaluation import model_files
 from tests.evaluation.support import KERNEL, SHAPE, examples, linear, truly_robust
 
 BALL = rk.Linf(0.02)
@@ -31,18 +32,19 @@ def test_our_export_keeps_its_logits_and_names(tmp_path):
     newest = rk.export(classifier, tmp_path).rename(tmp_path / "10")
     (tmp_path / "9").mkdir()
     (tmp_path / "9" / "saved_model.pb").touch()
-    assert loading.locate(tmp_path) == loading.locate(newest) == newest
-    loaded = loading.load_classifier(tmp_path)
+    assert model_files.locate(tmp_path) == model_files.locate(newest) == newest
+    loaded = model_files.load_classifier(tmp_path)
     np.testing.assert_allclose(loaded(IMAGES), classifier(IMAGES), atol=1e-4)
     assert rk.class_names(loaded) == ("é", "b", "c")
 
 
 def test_an_export_keeps_the_provenance_under_any_path(tmp_path):
     classifier = linear()
-    record = provenance.Provenance(norm="l2", epsilon=0.1, class_names="abc", temperature=3, sketch={"a": 1})
+    sketch = Sketch().to_json()
+    record = provenance.Provenance(norm="l2", epsilon=0.1, class_names="abc", temperature=3, sketch=sketch)
     provenance.attach(classifier, record)
     version = rk.export(classifier, tmp_path / "plain")
-    loaded = loading.load_classifier(
+    loaded = model_files.load_classifier(
         version.rename(tmp_path / ("model[1]" if sys.platform == "win32" else "model[1]*"))
     )
     assert provenance.of(loaded) == record
@@ -51,7 +53,7 @@ def test_an_export_keeps_the_provenance_under_any_path(tmp_path):
 
 def test_a_saved_model_may_take_flat_images(tmp_path):
     save(tmp_path, lambda vectors: vectors @ KERNEL, tf.TensorSpec((None, 30)))
-    report = rk.evaluate(loading.load_classifier(tmp_path), IMAGES, LABELS, BALL, attacks="apgd-t10")
+    report = rk.evaluate(model_files.load_classifier(tmp_path), IMAGES, LABELS, BALL, attacks="apgd-t10")
     assert report.robust_accuracy == truly_robust(IMAGES, LABELS, BALL).mean()
 
 
@@ -59,7 +61,7 @@ def test_a_keras_export_with_a_softmax_is_attacked_through_its_gradients(tmp_pat
     linear(keras.layers.Dropout(0.5), scale=10, after=[keras.layers.Softmax()]).export(
         tmp_path, verbose=False
     )
-    report = rk.evaluate(loading.load_classifier(tmp_path), IMAGES, LABELS, BALL, attacks="apgd-t10")
+    report = rk.evaluate(model_files.load_classifier(tmp_path), IMAGES, LABELS, BALL, attacks="apgd-t10")
     assert report.robust_accuracy == truly_robust(IMAGES, LABELS, BALL).mean()
     assert "SavedModel" in report.no_certificate
 
@@ -87,7 +89,7 @@ def test_a_saved_model_that_reaches_outside_is_not_loaded(tmp_path, monkeypatch,
     save(tmp_path, serve)
     monkeypatch.setattr(tf.saved_model, "load", lambda *_: pytest.fail("It was loaded."))
     with pytest.raises(ValueError, match=operation):
-        loading.load_classifier(tmp_path)
+        model_files.load_classifier(tmp_path)
 
 
 def test_a_function_cannot_pass_for_the_checkpoint_writer(tmp_path):
@@ -96,12 +98,12 @@ def test_a_function_cannot_pass_for_the_checkpoint_writer(tmp_path):
         tf.io.write_file(str(tmp_path / "marker"), "written")
 
     with pytest.raises(ValueError, match="WriteFile"):
-        loading.load_classifier(save(tmp_path, lambda images: (_traced_save(), images)[1]))
+        model_files.load_classifier(save(tmp_path, lambda images: (_traced_save(), images)[1]))
 
 
 def test_a_saved_model_must_take_a_free_batch_of_images(tmp_path):
     with pytest.raises(ValueError, match="any batch size"):
-        loading.load_classifier(save(tmp_path, lambda images: images, tf.TensorSpec((1, *SHAPE))))
+        model_files.load_classifier(save(tmp_path, lambda images: images, tf.TensorSpec((1, *SHAPE))))
 
 
 @pytest.mark.parametrize("layer", [lambda: keras.layers.Lambda(lambda x: x), Unknown])
@@ -109,20 +111,26 @@ def test_code_in_a_keras_file_is_not_run(tmp_path, layer):
     model = keras.Sequential([keras.Input(SHAPE), layer()])
     model.save(tmp_path / "model.keras")
     with pytest.raises(ValueError, match="never run from a file"):
-        loading.load_classifier(tmp_path / "model.keras")
+        model_files.load_classifier(tmp_path / "model.keras")
 
 
 @pytest.mark.parametrize(
     ("name", "message"),
-    [("a.keras", "damaged"), ("a.h5", "safely"), ("saved_model.pb", "damaged"), ("notes.txt", "holds no")],
+    [
+        ("a.keras", "damaged"),
+        ("a.h5", "damaged"),
+        ("a.pt", ".onnx"),
+        ("saved_model.pb", "damaged"),
+        ("notes.txt", "holds no"),
+    ],
 )
 def test_what_is_no_model_is_named(tmp_path, name, message):
     (tmp_path / name).write_bytes(b"\xff not a model")
     with pytest.raises(ValueError, match=message):
-        loading.load_classifier(tmp_path / name if name.startswith("a.") else tmp_path)
+        model_files.load_classifier(tmp_path / name if name.startswith("a.") else tmp_path)
 
 
 def test_a_saved_model_that_blocks_gradients_is_still_attacked(tmp_path):
     save(tmp_path, lambda images: tf.reshape(tf.cast(images > 0.5, tf.float32), (-1, 30)) @ KERNEL)
-    report = rk.evaluate(loading.load_classifier(tmp_path), IMAGES, LABELS, BALL, attacks="pgd2,square50")
+    report = rk.evaluate(model_files.load_classifier(tmp_path), IMAGES, LABELS, BALL, attacks="pgd2,square50")
     assert report.attacks[1].broken > 0 and "found none" in " ".join(report.warnings)

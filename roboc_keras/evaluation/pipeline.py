@@ -7,18 +7,19 @@ from typing import Any
 
 import keras
 import numpy as np
+import tensorflow as tf
 
 from roboc_keras import adapters, forward, heads, threats
-from roboc_keras.attacks import Attack
 from roboc_keras.attacks.compiled import require_count
 from roboc_keras.balls import Ball
 from roboc_keras.data import as_pixels
-from roboc_keras.evaluation import adaptive, autoattack, checks, lists, paper
+from roboc_keras.evaluation import adaptive, autoattack, checks, lists, paper, stages
 from roboc_keras.evaluation.journal import Journal
-from roboc_keras.evaluation.report import ClassFigures, Column, Point, Report, Sample
-from roboc_keras.evaluation.search import Options, Search
-from roboc_keras.evaluation.subject import Subject
-from roboc_keras.inputs import checked, checked_images, class_count
+from roboc_keras.evaluation.model_under_test import ModelUnderTest, gradients_of
+from roboc_keras.evaluation.report import Report
+from roboc_keras.evaluation.results import ClassFigures, Column, Point, Sample
+from roboc_keras.evaluation.scoreboard import Options, Scoreboard
+from roboc_keras.inputs import checked, class_count, require_classes
 
 _PROBED = 32
 _SAMPLES = 12
@@ -26,12 +27,12 @@ _SAMPLES = 12
 
 @forward.true_float32()
 def evaluate(
-    classifier: keras.Model,
+    classifier: Any,
     images: Any,
-    labels: Any,
-    ball: Ball | Sequence[Ball],
+    labels: Any = None,
+    ball: Ball | Sequence[Ball] | None = None,
     *,
-    attacks: str | Attack | Sequence[str | Attack] = "default",
+    attacks: lists.Choice | Sequence[lists.Choice] = "default",
     seed: int = 0,
     batch_size: int | None = None,
     attack_certified: bool = False,
@@ -40,53 +41,59 @@ def evaluate(
     progress: bool = False,
     checkpoint_dir: str | Path | None = None,
 ) -> Report:
-    """Bracket the accuracy of `classifier` when each image may move anywhere within `ball`.
+    """Bound the accuracy of `classifier`, from above and below, when each image may move within `ball`.
 
-    `images` are `(N, height, width, channels)`, floats in [0, 1] or uint8. `attacks` is "default",
-    "autoattack", "paper", names such as "pgd20,square", or `Attack` objects. Certified examples are left
-    alone unless `attack_certified`. With a `checkpoint_dir`, the same call made again repeats no finished
-    attack. Several balls of one norm give the report of the largest, with a `curve` through all of them.
+    `classifier` is anything that `adapt` takes. `images` are `(N, ...)`, floats in [0, 1] or uint8; a
+    `tf.data.Dataset` of (images, labels) may take the place of both. `attacks` is "default", "autoattack",
+    "paper", names such as "pgd20,square", `Attack` objects, or functions as `attacks.as_attack` takes them.
+    Certified examples are left alone unless `attack_certified`. With a `checkpoint_dir`, the same call made
+    again repeats no finished work. Several balls of one norm give the report of the largest, with a `curve`
+    through all of them.
 
     By default the batch holds 64 images, or as many as fit in memory. With `check_range`, a classifier that
     does far better on another input range than [0, 1] is refused.
     """
+    if isinstance(images, tf.data.Dataset) and ball is None:
+        labels, ball = None, labels
     balls = _ascending(ball)
     suite = attacks.strip().lower() if isinstance(attacks, str) else None
-    plans = [[] if suite in lists.SUITES else lists.listed(attacks, ball) for ball in balls]
     if suite == "paper" and len(balls) > 1:
         raise ValueError("The paper suite takes one epsilon. For a curve, use another suite.")
     require_count("seed", seed, least=0)
-    images = checked_images(images, allow_uint8=True)
+    images, labels = checked(images, labels, allow_uint8=True)
     threats.require_pixel_units(balls[-1], images.shape[1:])
     classifier = adapters.adapt(classifier, images.shape[1:])
-    images, labels = checked(images, labels, classifier, allow_uint8=True)
+    require_classes(classifier, images.shape[1:], labels)
+    gradients = gradients_of(classifier) != "none"
+    plans = [[] if suite in lists.SUITES else lists.listed(attacks, ball, gradients) for ball in balls]
     probe = as_pixels(images[np.linspace(0, len(images) - 1, min(len(images), _PROBED)).astype(int)])
     names = _names(classifier, class_names, class_count(classifier, images.shape[1:]))
     forward.agrees(classifier, probe)
     if check_range:
         adapters.require_input_range(classifier, images, labels)
-    journal = Journal(checkpoint_dir, classifier.weights)
+    journal = Journal(checkpoint_dir)
     started = journal.clock()
-    subject = Subject(classifier, probe, batch_size, prune=suite in lists.SUITES)
-    options = Options(seed, attack_certified, progress, journal)
+    model = ModelUnderTest(classifier, probe, batch_size, prune=suite in lists.SUITES)
+    options = Options(seed, attack_certified, progress, journal, stages.PROOFS)
 
-    def search_in(ball: Ball) -> Search:
-        return Search(subject, images, labels, ball, options)
+    def board_for(ball: Ball) -> Scoreboard:
+        return Scoreboard(model, images, labels, ball, options)
 
     columns: tuple[Column, ...] = ()
-    curve, search = [], None
+    curve, board = [], None
     for ball, plan in zip(balls, plans, strict=True):
-        search, smaller = search_in(ball), search
+        board, smaller = board_for(ball), board
         if smaller is not None:
-            search.inherit(smaller)
+            board.inherit(smaller)
             del smaller
         if suite == "paper":
-            columns = paper.columns(search, search_in)
+            columns = paper.columns(board, board_for)
         elif suite in lists.SUITES:
-            (adaptive.default if suite == "default" else autoattack.autoattack)(search)
+            (adaptive.default if suite == "default" else autoattack.autoattack)(board)
         for attack in plan:
-            search.run(attack)
-        report = _report(search, names, suite if suite in lists.SUITES else ",".join(a.name for a in plan))
+            board.attack(attack)
+        board.finish_proofs()
+        report = _report(board, names, suite if suite in lists.SUITES else ",".join(a.name for a in plan))
         curve.append(Point(ball.epsilon, report.robust_accuracy, report.certified_accuracy))
     seconds = journal.clock() - started
     return dataclasses.replace(
@@ -94,7 +101,7 @@ def evaluate(
     )
 
 
-def _ascending(ball: Ball | Sequence[Ball]) -> list[Ball]:
+def _ascending(ball: Any) -> list[Ball]:
     balls = list(ball) if isinstance(ball, Sequence) else [ball]
     if not all(isinstance(item, Ball) for item in balls) or len({item.name for item in balls}) != 1:
         raise ValueError(
@@ -110,37 +117,39 @@ def _names(classifier: keras.Model, given: Sequence[str] | None, classes: int) -
     return tuple(map(str, names))
 
 
-def _report(search: Search, names: tuple[str, ...], suite: str) -> Report:
-    warnings = checks.warnings(search, names)
-    labels, predictions = search.labels, search.finish()
-    clean, robust = search.clean_predictions == labels, predictions == labels
-    no_certificate = search.no_certificate
-    if (search.certified & ~robust).any():
+def _report(board: Scoreboard, names: tuple[str, ...], suite: str) -> Report:
+    warnings = checks.warnings(board, names)
+    labels, predictions = board.labels, board.settle()
+    clean, robust = board.clean_predictions == labels, predictions == labels
+    no_certificate = board.no_certificate
+    if (board.proved & ~robust).any():
         no_certificate = "An attack broke a certified example."
-    certified = None if no_certificate else search.certified
-    stages = tuple(stage for _, stage in search.runs)
+    certified = None if no_certificate else board.proved
+    proved = robust & (False if certified is None else certified)
     return Report(
         clean_accuracy=float(clean.mean()),
         robust_accuracy=float(robust.mean()),
         certified_accuracy=None if certified is None else float(certified.mean()),
         examples=len(labels),
-        norm=search.ball.name,
-        epsilon=search.ball.epsilon,
-        seed=int(search.options.seed),
+        norm=board.ball.name,
+        epsilon=board.ball.epsilon,
+        seed=int(board.options.seed),
         suite=suite,
-        upper_bound=all(stage.uses_gradients for stage in stages),
+        upper_bound=all(attack.needs_gradients for attack, _ in board.attacks),
         no_certificate=no_certificate,
         seconds=0.0,
-        attacks=stages,
+        stages=tuple(board.results),
+        gradients=board.model.gradients,
         warnings=warnings,
-        ignored_classes=tuple(names[label] for label in checks.ignored_classes(search, len(names))),
+        ignored_classes=tuple(names[label] for label in checks.ignored_classes(board, len(names))),
         classes=_by_class(names, labels, clean, robust, certified),
-        adversarial=search.adversarial,
+        adversarial=board.adversarial,
         labels=labels,
+        verdicts=np.select([proved, robust, clean], ["proved", "open", "broken"], "wrong"),
         samples=tuple(
             Sample(
                 index=int(index),
-                clean=as_pixels(search.images[index]).copy(),
+                clean=as_pixels(board.images[index]).copy(),
                 label=names[labels[index]],
                 prediction=names[predictions[index]] if predictions[index] >= 0 else "NaN",
             )

@@ -1,0 +1,198 @@
+"""The state of one evaluation in one ball, and the one loop that runs a stage on it."""
+
+import dataclasses
+import math
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+import tensorflow as tf
+
+from roboc_keras import arrays
+from roboc_keras.attacks import Attack, losses
+from roboc_keras.balls import Ball
+from roboc_keras.data import as_pixels
+from roboc_keras.evaluation.journal import Entry, Journal
+from roboc_keras.evaluation.model_under_test import ModelUnderTest, predicted
+from roboc_keras.evaluation.results import StageResult
+from roboc_keras.evaluation.stages import AttackStage, Chunk, Proof, Stage
+from roboc_keras.files import digest
+
+# A chunk is the unit of work that is journalled, and all of the data that a stage ever holds.
+_BATCHES_PER_CHUNK = 4
+
+
+@dataclasses.dataclass(frozen=True)
+class Options:
+    seed: int
+    attack_certified: bool
+    progress: bool
+    journal: Journal
+    proofs: Sequence[Proof]
+
+
+class Scoreboard:
+    """What is known so far of each example. Suites call `attack`, and each proof runs when its turn comes.
+
+    Attributes:
+        images: The clean images, uint8 or floats in [0, 1].
+        adversarial: For each example, the worst image found so far.
+        margins: The highest wrong logit less the true one, at `adversarial`. Above 0, the class is wrong.
+        unbroken: Whether the model has classified the example correctly at every image tried.
+        proved: Whether a proof covers the example's whole ball.
+        results: One for each stage that has run. `attacks` pairs those of the attacks with their attacks.
+    """
+
+    def __init__(
+        self, model: ModelUnderTest, images: np.ndarray, labels: np.ndarray, ball: Ball, options: Options
+    ) -> None:
+        self.model, self.images, self.labels, self.ball, self.options = model, images, labels, ball, options
+        self.adversarial = arrays.allocate(images.shape, np.float32, options.journal.folder)
+        self.clean_predictions = model.predict(images)
+        self.unbroken = self.clean_predictions == labels
+        self.proved = np.zeros(len(labels), bool)
+        self.margins = np.empty(len(labels), np.float32)
+        for chunk in self._chunks(np.arange(len(labels))):
+            self.adversarial[chunk] = pixels = as_pixels(images[chunk])
+            self.margins[chunk] = _margins(model.logits(pixels), labels[chunk])
+        self.clean_margins = self.margins.copy()
+        self.results: list[StageResult] = []
+        self.attacks: list[tuple[Attack, StageResult]] = []
+        self.no_certificate = model.obstacle()
+        self._waiting = [] if self.no_certificate else sorted(options.proofs, key=lambda p: p.after_attacks)
+        self._identity = self._model_identity() if options.journal.folder else None
+        self._run_proofs(attacks_done=0)
+
+    @property
+    def unproved(self) -> np.ndarray:
+        """The indices of the examples that no proof excuses from attack."""
+        return np.flatnonzero(~self.proved | self.options.attack_certified)
+
+    @property
+    def open(self) -> np.ndarray:
+        """The indices of the examples that are still to be attacked."""
+        return self.open_among(np.arange(len(self.labels)))
+
+    def open_among(self, indices: np.ndarray) -> np.ndarray:
+        return indices[self.unbroken[indices] & (~self.proved[indices] | self.options.attack_certified)]
+
+    def attack(self, attack: Attack, indices: np.ndarray | None = None, *, carry_on: bool = False) -> int:
+        """Attack these examples, by default the open ones; with `carry_on`, from their worst images so far.
+
+        Returns how many of this attack's own images are misclassified.
+        """
+        stage = AttackStage(attack)
+        wrong = self._run(stage, self.open if indices is None else indices, "attack", carry_on)
+        self.attacks.append((attack, self.results[-1]))
+        self._run_proofs(len(self.attacks))
+        return wrong
+
+    def inherit(self, smaller: "Scoreboard") -> None:
+        """Start from what was found in a smaller ball of the same norm."""
+        for chunk in self._chunks(self.open):
+            images = smaller.adversarial[chunk]
+            self._keep_worst(chunk, images, self.model.logits(images))
+            arrays.release(smaller.adversarial)
+
+    def finish_proofs(self) -> None:
+        self._run_proofs(math.inf)
+
+    def settle(self) -> np.ndarray:
+        """Restore the clean image of each unbroken example. Returns the classes for `adversarial`."""
+        if not self.model.random:
+            # An image near the boundary could be misclassified when someone runs it in another batch.
+            for chunk in self._chunks(np.flatnonzero(self.unbroken)):
+                self.adversarial[chunk] = as_pixels(self.images[chunk])
+        return self.model.predict(self.adversarial)
+
+    def _run_proofs(self, attacks_done: float) -> None:
+        while self._waiting and self._waiting[0].after_attacks <= attacks_done:
+            self._run(self._waiting.pop(0), np.flatnonzero(self.unbroken & ~self.proved), "proof")
+
+    def _run(self, stage: Stage, indices: np.ndarray, kind: str, carry_on: bool = False) -> int:
+        clock = self.options.journal.clock
+        started, unbroken, proved, wrong = clock(), self.unbroken.sum(), self.proved.sum(), 0
+        for chunk in self._chunks(indices, stage.name):
+            entry = self._entry(stage, chunk, carry_on)
+            self.proved[chunk] |= entry.proved
+            if len(entry.images):
+                wrong += self._keep_worst(chunk, entry.images, entry.logits)
+        result = StageResult(
+            name=stage.name,
+            kind=kind,
+            robust_accuracy=float(self.unbroken.mean()),
+            seconds=clock() - started,
+            budget=stage.budget + (", carried on" if carry_on else ""),
+            attacked=len(indices),
+            broken=int(unbroken - self.unbroken.sum()),
+            proved=int(self.proved.sum() - proved),
+            uses_gradients=stage.needs_gradients,
+        )
+        self.results.append(result)
+        return wrong
+
+    def _entry(self, stage: Stage, chunk: np.ndarray, carry_on: bool) -> Entry:
+        # Proofs are not counted, so that adding one does not reseed the attacks.
+        seed = int(np.random.default_rng([self.options.seed, len(self.attacks), chunk[0]]).integers(2**31))
+        start = self.adversarial[chunk] if carry_on else None
+        examples = Chunk(as_pixels(self.images[chunk]), self.labels[chunk], self.ball, seed, start)
+
+        def compute() -> Entry:
+            proved, images = stage(self.model, examples)
+            if images is None:
+                return Entry(proved, np.empty(0), np.empty(0))
+            if not np.all(self.ball.contains(examples.images, images)):
+                raise ValueError(f"The stage {stage.name} returned images outside {self.ball} or [0, 1].")
+            return Entry(proved, images, self.model.logits(images))
+
+        def still_holds(entry: Entry) -> bool:
+            """Weights hidden in a function may have changed in a way that only the attack's images show."""
+            if self.model.random or not len(entry.images):
+                return True
+            return np.array_equal(self.model.logits(entry.images), entry.logits, equal_nan=True)
+
+        # A function is shown by its address, which says nothing of what it computes.
+        if self._identity is None or " at 0x" in repr(stage):
+            return compute()
+        inputs = (self._identity, stage, self.model.batch_size, *examples)
+        return self.options.journal.recall(inputs, compute, still_holds)
+
+    def _model_identity(self) -> str | None:
+        """A digest that tells this model from any other. None for a random one whose weights are hidden."""
+        weights, surrogate = self.model.weights_digest(), self.model.surrogate_digest()
+        if self.model.random:
+            return weights and digest(weights, surrogate)
+        # The same weights in other layers can give the same clean margins, and yet need another proof.
+        layers = None if self.no_certificate else self.model.architecture()
+        return digest(weights, surrogate, layers, self.clean_margins)
+
+    def _keep_worst(self, indices: np.ndarray, images: np.ndarray, logits: np.ndarray) -> int:
+        """Keep each image that is worse for the model than the one before. Returns how many it gets wrong."""
+        labels = self.labels[indices]
+        margins, wrong = _margins(logits, labels), predicted(logits) != labels
+        worse = margins > self.margins[indices]
+        if self.model.random:  # The further past the boundary, the fewer lucky draws.
+            keep = worse | (self.unbroken[indices] & wrong)
+        else:
+            # `logits` come from a faster form of the model, which may round differently.
+            wrong[wrong] = self.model.predict(images[wrong]) != labels[wrong]
+            keep = self.unbroken[indices] & (wrong | worse)
+        self.adversarial[indices[keep]] = images[keep]
+        self.margins[indices[keep]] = margins[keep]
+        self.unbroken[indices] &= ~wrong
+        return int(wrong.sum())
+
+    def _chunks(self, indices: np.ndarray, activity: str = "") -> Iterator[np.ndarray]:
+        from tqdm import tqdm
+
+        size = _BATCHES_PER_CHUNK * self.model.batch_size
+        shown = self.options.progress and activity and len(indices)
+        with tqdm(desc=activity, total=len(indices), unit=" images", disable=not shown, leave=False) as bar:
+            for start in range(0, len(indices), size):
+                yield (chunk := indices[start : start + size])
+                arrays.release(self.images, self.adversarial)
+                bar.update(len(chunk))
+
+
+def _margins(logits: np.ndarray, labels: np.ndarray) -> np.ndarray:
+    margins = losses.margin(tf.constant(logits), tf.constant(labels, tf.int32)).numpy()
+    return np.nan_to_num(margins, nan=1e30, posinf=1e30, neginf=-1e30)
