@@ -3,6 +3,7 @@
 import gc
 import re
 import sys
+import threading
 import weakref
 from pathlib import Path
 
@@ -196,6 +197,18 @@ def test_an_error_in_the_middle_of_an_attack_is_the_models_own():
 
     with pytest.raises(TimeoutError, match="no answer"):
         Square(BALL, 5)(impatient, IMAGES, LABELS)
+
+
+def test_on_one_thread_a_function_that_may_run_a_graph_is_called_outside_ours(monkeypatch):
+    expected, threads = Square(BALL, 5)(scores, IMAGES, LABELS), set()
+    monkeypatch.setenv("TF_NUM_INTEROP_THREADS", "1")
+
+    def through_keras(images):
+        threads.add(threading.current_thread())
+        return KERAS(images)
+
+    np.testing.assert_allclose(Square(BALL, 5)(through_keras, IMAGES, LABELS), expected)
+    assert threads == {threading.current_thread()}
 
 
 def test_a_python_file_runs_only_when_a_function_of_it_is_named(tmp_path, monkeypatch):

@@ -3,6 +3,7 @@
 from roboc_keras.adapters.any_model import SUFFIXES, adapt, adapted, file_of, load, open_model
 from roboc_keras.adapters.bridge import (
     Bridge,
+    can_run_in_graph,
     has_gradients,
     require_unrounded_scores,
     surrogate_of,
@@ -17,6 +18,7 @@ __all__ = [
     "Bridge",
     "adapt",
     "adapted",
+    "can_run_in_graph",
     "file_of",
     "has_gradients",
     "load",

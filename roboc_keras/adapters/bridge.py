@@ -1,7 +1,8 @@
 """A model of another framework, a converted file or a function as a classifier."""
 
 import dataclasses
-from collections.abc import Callable, Iterable
+import functools
+from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 import keras
@@ -115,15 +116,11 @@ class Bridge(keras.Model):
     def call(self, images: Any) -> tf.Tensor:
         images = tf.cast(images, tf.float32)
         bridge = self.adapted(tuple(images.shape[1:]))
-        if bridge._parts.runtime.has_gradients:
-            return bridge._logits(images)
-        surrogate = bridge._parts.fitted_surrogate
-
-        @tf.custom_gradient
-        def logits(images: tf.Tensor) -> tuple[tf.Tensor, Callable[..., tf.Tensor]]:
-            return bridge._logits(images), lambda upstream: _gradient_of(surrogate, images, upstream)
-
-        return logits(images)
+        logits, parts = bridge._logits(images), bridge._parts
+        if parts.runtime.has_gradients:
+            return logits
+        gradient = functools.partial(_gradient_of, parts.fitted_surrogate, images)
+        return callbacks.with_gradient(logits, images, gradient)
 
     def compute_output_shape(self, input_shape: Shape) -> Shape:
         return (input_shape[0], self.adapted(input_shape[1:]).output_shape[1])
@@ -252,6 +249,12 @@ def require_unrounded_scores(classifier: keras.Model, images: np.ndarray, batch_
                     f"The {bridge.kind} returns probabilities that have been rounded to 0 and 1, which hides "
                     "its logits from every attack. Have it return logits, or give it a `surrogate`."
                 )
+
+
+def can_run_in_graph(classifier: keras.Model) -> bool:
+    """False if the model might wait for ever for the one TensorFlow thread that is calling it."""
+    may_need_thread = any(bridge._parts.runtime.may_use_tensorflow for bridge in _bridges_in(classifier))
+    return not (may_need_thread and callbacks.has_one_thread())
 
 
 def _bridges_in(classifier: keras.Model) -> list[Bridge]:

@@ -1,6 +1,7 @@
 """A runtime as a TensorFlow operation, with a gradient where the runtime has one."""
 
 import contextlib
+import os
 import weakref
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -8,7 +9,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from roboc_keras.adapters.runtime import Backward, Runtime
+from roboc_keras.adapters.runtime import Backward, Runtime, usable_cores
 
 _FAILURES: list[BaseException] = []
 
@@ -17,17 +18,33 @@ def scores_of(runtime: Runtime, inputs: tf.Tensor, count: int, dtype: Any) -> tf
     """`(batch, count)` scores. A gradient costs one backward pass, on what the forward pass has kept."""
     call = _Call(runtime, count, dtype)
 
+    def gradient(upstream: tf.Tensor) -> tf.Tensor:
+        call.gradients_taken += 1
+        return _callback(call.backward, [inputs, upstream], np.float32, inputs.shape)
+
+    scores = _callback(call.forward, [tf.stop_gradient(inputs)], dtype, (inputs.shape[0], count))
+    return with_gradient(scores, inputs, gradient) if runtime.has_gradients else scores
+
+
+def with_gradient(
+    values: tf.Tensor, inputs: tf.Tensor, gradient: Callable[[tf.Tensor], tf.Tensor]
+) -> tf.Tensor:
+    """`values`, whose gradient to `inputs` is `gradient(upstream)`.
+
+    They are computed beforehand, because `tf.custom_gradient` objects to a model that reads variables.
+    """
+
     @tf.custom_gradient
-    def scores(inputs: tf.Tensor) -> tuple[tf.Tensor, Callable[..., tf.Tensor]]:
-        def gradient(upstream: tf.Tensor) -> tf.Tensor:
-            call.gradients_taken += 1
-            return _callback(
-                call.backward, [inputs, tf.convert_to_tensor(upstream)], np.float32, inputs.shape
-            )
+    def attached(values: tf.Tensor, _: tf.Tensor) -> tuple[tf.Tensor, Callable[..., Any]]:
+        return tf.identity(values), lambda upstream: (None, gradient(tf.convert_to_tensor(upstream)))
 
-        return _callback(call.forward, [inputs], dtype, (inputs.shape[0], count)), gradient
+    return attached(tf.stop_gradient(values), inputs)
 
-    return scores(inputs)
+
+def has_one_thread() -> bool:
+    """Whether TensorFlow runs the operations of all graphs in a single thread, as it does on one core."""
+    chosen = tf.config.threading.get_inter_op_parallelism_threads()
+    return (chosen or int(os.environ.get("TF_NUM_INTEROP_THREADS") or 0) or usable_cores()) == 1
 
 
 @contextlib.contextmanager

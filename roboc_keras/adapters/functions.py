@@ -14,6 +14,7 @@ class ArrayFunction(Runtime):
     """It is never compiled here, since that would freeze the weights and random numbers that it reads."""
 
     kind = "function"
+    may_use_tensorflow = True
 
     def __init__(self, function: Callable[[Any], Any]) -> None:
         super().__init__()
@@ -33,7 +34,7 @@ class ArrayFunction(Runtime):
             # JAX raises one of these if the function passes through NumPy or a callback on its way.
             with contextlib.suppress(TypeError, ValueError):
                 self.run_with_backward(inputs)[1](np.ones(scores.shape, np.float32))
-                self.has_gradients = True
+                self.has_gradients, self.may_use_tensorflow = True, False
         return self.run(inputs)
 
     def run(self, inputs: np.ndarray) -> np.ndarray:

@@ -29,6 +29,7 @@ class Runtime(abc.ABC):
     takes_bytes = False
     """Whether its input is plain uint8, from 0 to 255."""
     has_gradients = False
+    may_use_tensorflow = False
 
     def __init__(self) -> None:
         self.lock = threading.RLock()

@@ -139,7 +139,8 @@ class CompiledClassifier:
             # The zero keeps the gradient from being None where the classifier blocks it.
             return compiled(watched(batch), {}) + 0 * flat(batch)[:, :1]
 
-        return self._graphs.setdefault(compiled, logits_of)
+        is_graph = isinstance(compiled, tf.types.experimental.ConcreteFunction)
+        return self._graphs.setdefault(compiled, logits_of) if is_graph else logits_of
 
     @forward.true_float32()
     def in_batches(self, function: Callable[[Rows], Rows], rows: Rows) -> Rows:
@@ -166,6 +167,8 @@ class CompiledClassifier:
         fixed = [(name, type(value) if name in fed else value) for name, value in settings.items()]
         key = (function, repr(row_specs), frozenset(fed_specs.items()), frozenset(fixed))
 
+        in_graph = key in self._graphs or adapters.can_run_in_graph(self.classifier)
+
         def traced(rows: Rows, fed: dict[str, tf.Tensor]) -> Rows:
             balls = {
                 name: dataclasses.replace(value, epsilon=fed[name])
@@ -173,8 +176,11 @@ class CompiledClassifier:
                 if isinstance(value, Ball)
             }
             with gradients.counted_in(self._graphs.nonfinite):
-                return function(forward.logits(self.classifier), rows, **{**settings, **fed, **balls})
+                logits_of = forward.logits(self.classifier) if in_graph else self.classifier
+                return function(logits_of, rows, **{**settings, **fed, **balls})
 
+        if not in_graph:
+            return traced
         if key not in self._graphs:
             with _TRACING:
                 if key not in self._graphs:
