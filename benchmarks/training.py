@@ -67,6 +67,17 @@ def compare_step(name: str, batch_size: int) -> None:
     timing.row(f"PGD{STEPS} training step, {name}, batch {batch_size}", timing.race(jobs, at_least=2))
 
 
+def compare_adamw() -> None:
+    """The whole of a cheap training step, of which the optimizer is a large part."""
+    jobs = {}
+    for name, kind in {timing.OURS: rk.training.FusedAdamW, "Keras's AdamW": keras.optimizers.AdamW}.items():
+        model = networks.built("shipped")
+        trainer = rk.AdversarialTrainer(model, rk.objectives.Compactness(), rk.attacks.FGSM(rk.Linf(0.3)))
+        trainer.compile(kind())
+        jobs[name] = partial(trainer.train_on_batch, *networks.random_batch(model, 128))
+    timing.row("FGSM training step with FusedAdamW, shipped, batch 128", timing.race(jobs, at_least=2))
+
+
 def compare_time_to_accuracy(choices: dict[str, Any], allowance: float, examples: int) -> None:
     """Train our default briefly, and give the peer `allowance` times as long.
 
@@ -115,6 +126,7 @@ def main() -> None:
     parser.add_argument("--examples", type=int, default=500, help="validation images to score")
     options = parser.parse_args()
     timing.header()
+    compare_adamw()
     for name, batch_size in (case.split(":") for case in options.cases):
         compare_step(name, int(batch_size))
     length = {"minutes": options.minutes} if options.minutes else {"epochs": options.epochs}

@@ -62,6 +62,7 @@ def test_a_short_run_keeps_a_gentle_ramp(total_steps, ramp_steps):
         ({"minutes": 3, "epochs": 2}, "Give one of them"),
         ({"preprocess": (0, 255)}, "model of your own"),
         ({"width": 64}, "wide_cnn"),
+        ({"epochs": 2.5}, "epochs"),
         ({"epoch": 3}, "no setting `epoch`"),
     ],
 )
@@ -161,11 +162,11 @@ def test_the_name_of_a_folder_does_not_decide_augmentation():
     assert (forced.shift, forced.mirror) == (4, True)
 
 
-@pytest.mark.parametrize("shape", [(16, 16, 3), (28, 28, 1), (96, 128, 3), (224, 224, 3), (512, 512, 1)])
+@pytest.mark.parametrize("shape", [(16, 16, 3), (28, 28, 1), (85, 128, 3), (224, 224, 3), (512, 512, 1)])
 def test_wide_cnn_reduces_any_image_to_a_small_map(shape):
     model = rk.models.wide_cnn(shape, classes=1000, width=32)
     height, width, _ = layers_of(model, keras.layers.Add)[0].output.shape[1:]
-    assert 12**2 <= height * width < 24**2
+    assert 14**2 <= height * width < 28**2
     centers = model.layers[-1].kernel.numpy()
     np.testing.assert_allclose(centers.T @ centers, 100 * np.eye(1000), atol=1e-3)
 

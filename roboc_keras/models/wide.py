@@ -11,7 +11,7 @@ from roboc_keras.models.parts import CHANNELS_LAST, batch_normalization, conv2d,
 WIDTH = 128
 _CHANNEL_BLOCK = 16
 """oneDNN computes this many channels at once, and takes as long for fewer."""
-_SMALLEST_MAP = 12
+_SMALLEST_MAP = 14
 """The stem reduces an image until its side is between this and twice this."""
 _FEWEST_FEATURES = 64
 

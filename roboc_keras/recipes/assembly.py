@@ -56,7 +56,9 @@ def build_trainer(
         ramp_steps=_ramp_steps(settings, total_steps),
         warm_start=settings.warm_start,
         noise=settings.noise,
-        class_counts=class_counts if settings.balance else None,
+        class_counts=[n**settings.balance for n in class_counts]
+        if settings.balance and class_counts
+        else None,
         augmentation=ShiftAndFlip(settings.shift, settings.mirror) if settings.augment else None,
         precision=precision,
         seed=settings.seed,

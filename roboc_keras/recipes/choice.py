@@ -1,11 +1,13 @@
 """The one place that chooses a recipe, and combines it with a user's choices."""
 
+import json
+import math
 import re
 from collections.abc import Callable
 from dataclasses import asdict, dataclass, fields, replace
 from typing import Any
 
-from roboc_keras import balls, threats
+from roboc_keras import balls, files, threats
 from roboc_keras.attacks.pgd import even_step
 from roboc_keras.recipes import named, sizing
 from roboc_keras.recipes.methods import METHODS
@@ -37,7 +39,11 @@ class Facts:
 def resolve(choices: dict[str, Any], image_shape: tuple[int, ...], facts: Facts | None = None) -> Settings:
     """Fill in what `choices`, a subset of the fields of `Settings`, leaves to the recipe."""
     facts = facts or Facts()
-    chosen = {"recipe": "fast", "method": "orthogonal", "norm": threats.DEFAULT_NORM} | choices
+    chosen: dict[str, Any] = {
+        "recipe": "fast",
+        "method": "orthogonal",
+        "norm": threats.DEFAULT_NORM,
+    } | choices
     _check_choices(chosen)
     chosen.setdefault("epsilon", threats.default_epsilon(chosen["norm"], image_shape))
     threats.require_pixel_units(balls.named(chosen["norm"], chosen["epsilon"]), image_shape)
@@ -47,7 +53,7 @@ def resolve(choices: dict[str, Any], image_shape: tuple[int, ...], facts: Facts 
     if "steps" in overrides:  # The attack is then plain PGD, whose steps just cross the ball.
         recipe = replace(recipe, step_in_epsilons=None, noise=0.0, random_start=True)
     if chosen["recipe"] == "fast" and "augment" not in chosen and recipe.augment:
-        moves = facts.safe_moves(ShiftAndFlip(sizing.largest_shift(image_shape)))
+        moves = facts.safe_moves(ShiftAndFlip(math.ceil(recipe.shift_in_sides * min(image_shape[:2]))))
         recipe = replace(
             recipe, augment=bool(moves.padding or moves.flip), shift=moves.padding, mirror=moves.flip
         )
@@ -57,8 +63,11 @@ def resolve(choices: dict[str, Any], image_shape: tuple[int, ...], facts: Facts 
     can_start_warm = chosen["norm"] == "linf" and PerturbationStore.fits((facts.images, *image_shape))
     if values["warm_start"] and not can_start_warm:
         values |= {"warm_start": False, "steps": overrides.get("steps", COLD_STEPS)}
+    del values["shift_in_sides"]
     step = values.pop("step_in_epsilons") or attack_step(values["steps"])
-    return Settings(**{"step_size": step * chosen["epsilon"]} | values)
+    values.setdefault("step_size", step * chosen["epsilon"])
+    # As they will be read back, so that a wrong type shows now and not when the run resumes.
+    return files.typed(json.loads(json.dumps(values, default=str)), Settings)
 
 
 def choose(chosen: dict[str, Any], image_shape: tuple[int, ...], facts: Facts) -> Recipe:
@@ -71,7 +80,7 @@ def choose(chosen: dict[str, Any], image_shape: tuple[int, ...], facts: Facts) -
     shallow = (grey and few_classes) or chosen.get("bound_weight")
     model = chosen.get("model", "strided_cnn" if shallow else "wide_cnn")
     if model == "wide_cnn":
-        recipe = replace(sizing.for_images(named.WIDE, facts.images), augment=not grey)
+        recipe = replace(sizing.wide_recipe(facts.images), augment=not grey)
         # One sparse step moves too few pixels to stand for an L1 ball.
         return (
             replace(recipe, steps=_L1_STEPS, noise=0.0, random_start=True)

@@ -9,6 +9,8 @@ from roboc_keras.recipes.settings import Hyperparameters
 class Recipe(Hyperparameters):
     step_in_epsilons: float | None = None
     """The length of an attack step. None lets the steps just cross the ball."""
+    shift_in_sides: float = 1 / 8
+    """The largest shift that the fast recipes consider, as a part of the image's shorter side."""
 
 
 # Xu, Li and Yang (2021) have one column of settings for MNIST and Fashion-MNIST, and one for CIFAR.
@@ -39,7 +41,7 @@ SMALL_GREY = Recipe(
     model="strided_cnn",
     alpha=0.3,
     natural_share=0.25,
-    balance=True,
+    balance=1.0,
     steps=2,
     ramp=0.2,
     warm_start=True,
@@ -58,11 +60,10 @@ RESNET = replace(SHALLOW, model="resnet32", relu=True, learning_rate=0.015, step
 
 WIDE = Recipe(
     model="wide_cnn",
-    width=128,
     alpha=0.0,
     cross_entropy_weight=0.5,
     natural_share=0.25,
-    balance=True,
+    balance=1.0,
     steps=1,
     random_start=False,
     noise=1.0,
@@ -75,15 +76,28 @@ WIDE = Recipe(
     whole_batches=True,
     validations=12,
     augment=True,
+    shift_in_sides=1 / 16,
 )
-"""For all but small grey images. These are its values for 50,000 images; `sizing` fits them to others."""
+"""For all but small grey images. `sizing` fits its width and epochs to their number."""
+
+WIDE_FOR_FEW_IMAGES = replace(
+    WIDE,
+    pooling=True,
+    balance=1.3,
+    weight_decay=0.1,
+    epochs=30,
+    batch_size=64,
+    validations=6,
+    shift_in_sides=1 / 8,
+)
+"""The network learns a small class by heart, which undoes part of the balancing, so that is overdone."""
 
 GOING_ON = Recipe(
     model="",
     alpha=0.15,
     cross_entropy_weight=0.5,
     natural_share=0.25,
-    balance=True,
+    balance=1.0,
     steps=2,
     ramp=0.15,
     adaptive=True,

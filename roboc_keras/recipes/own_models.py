@@ -47,8 +47,9 @@ def with_head(model: keras.Model, head: keras.Layer) -> keras.Model:
     if isinstance(head, CenterDense):
         if found is not None and fits and isinstance(found.head, type(head)):
             return model
-        options = {"scale": head.scale, "class_names": head.class_names, "kind": type(head)}
-        return heads.with_orthogonal_head(model, head.units, **options)
+        return heads.with_orthogonal_head(
+            model, head.units, scale=head.scale, class_names=head.class_names, kind=type(head)
+        )
     if fits or (found is None and model.output_shape[1:] == (head.units,)):
         return model
     body = found.encoder() if found else model

@@ -2,7 +2,6 @@
 
 import math
 from dataclasses import dataclass
-from typing import Any, Self
 
 from roboc_keras.recipes.methods import METHODS
 
@@ -26,8 +25,8 @@ class Hyperparameters:
     bound_weight: float = 0.0
     natural_share: float = 1.0
     bound_share: float = 1.0
-    balance: bool = False
-    """Whether the loss makes up for uneven classes."""
+    balance: float = 0.0
+    """The power of the classes' sizes that the loss makes up for: 0 ignores them, and 1 evens them out."""
 
     steps: int
     random_start: bool = True
@@ -63,7 +62,7 @@ class Settings(Hyperparameters):
 
     dataset: str
     data_dir: str | None = None
-    image_size: tuple[int, int] | None = None
+    image_size: tuple[int, int] | int | None = None
     max_value: float | None = None
     train_examples: int | None = None
     split_version: int = 2
@@ -90,11 +89,6 @@ class Settings(Hyperparameters):
         for name in (*counts, "learning_rate", "scale", "minutes"):
             if (value := getattr(self, name)) is not None and not 0 < value < math.inf:
                 raise ValueError(f"`{name}` must be above 0, but is {value}.")
-
-    @classmethod
-    def from_json(cls, values: dict[str, Any]) -> Self:
-        tuples = {name: tuple(value) for name, value in values.items() if isinstance(value, list)}
-        return cls(**values | tuples)
 
     @property
     def weights(self) -> dict[str, float]:

@@ -7,6 +7,7 @@ from typing import Any
 
 import filelock
 import keras
+import numpy as np
 import tensorflow as tf
 
 from roboc_keras import serving
@@ -86,10 +87,10 @@ class RunFolder:
                     tf.summary.scalar(name, value)
         writer.close()
 
-    def finish(self, classifier: keras.Model, config: dict[str, Any]) -> None:
-        """Each step can be repeated, and the last one marks the run as finished."""
+    def finish(self, classifier: keras.Model, images: np.ndarray, config: dict[str, Any]) -> None:
+        """Can be repeated. Its last step marks the run as finished. The export is checked on `images`."""
         _remove(self.path / "saved_model")
-        serving.export(classifier, self.path / "saved_model")
+        serving.export(classifier, self.path / "saved_model", images=images)
         self.write_config({**config, "finished": True})
 
     def _resumable(self, config: dict[str, Any]) -> dict[str, Any]:

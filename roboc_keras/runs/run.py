@@ -13,6 +13,7 @@ from typing import Any
 import keras
 import numpy as np
 
+from roboc_keras import files
 from roboc_keras.data import Dataset
 from roboc_keras.data.names import listed
 from roboc_keras.recipes.choice import attack_step
@@ -143,11 +144,14 @@ class Run:
             return [(str(path), config) for path in paths if (config := RunFolder(path).unfinished(choices))]
 
         for path, config in self._from_chief(unfinished):
-            place = {"dataset": choices["dataset"], "data_dir": choices.get("data_dir")}
+            place = {
+                "dataset": choices["dataset"],
+                "data_dir": choices.get("data_dir") and str(choices["data_dir"]),
+            }
             material = Material(config["settings"] | place)
             if not self.cluster.any(material.images.fingerprint() != config["data_fingerprint"]):
                 name = {"dataset": material.dataset.name}
-                settings = Settings.from_json(config["settings"] | place | name)
+                settings = files.typed(config["settings"] | place | name, Settings)
                 self.choices, self.folder = choices | name, RunFolder(Path(path))
                 self.job = Job(settings, material, self.cluster.strategy, self.precision)
                 return True
@@ -294,7 +298,7 @@ class Run:
             "seconds": round(self.progress.seconds, 1),
             "precision": self.precision,
         }
-        self.folder.finish(self.job.snapshot, self._config | result)
+        self.folder.finish(self.job.snapshot, self.images.validation.images[:8], self._config | result)
 
     def _from_chief(self, work: Callable[[], Any]) -> Any:
         return json.loads(self.cluster.by_chief(lambda: json.dumps(work()).encode()))

@@ -29,7 +29,7 @@ def even_sample(labels: np.ndarray, count: int) -> np.ndarray:
     return np.sort(np.argsort(rank_in_class(labels), kind="stable")[:count])
 
 
-def log_priors(class_counts: Sequence[int]) -> np.ndarray:
+def log_priors(class_counts: Sequence[float]) -> np.ndarray:
     """The logarithm of each class's size over the mean size. A class with no images counts as average."""
     counts = np.asarray(class_counts, np.float64)
     if counts.ndim != 1 or not (counts >= 0).all() or not counts.any():

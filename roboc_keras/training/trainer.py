@@ -55,7 +55,7 @@ class AdversarialTrainer(ReplicatedModel):
         ramp_steps: int = 0,
         warm_start: bool = False,
         noise: float = 0.0,
-        class_counts: Sequence[int] | None = None,
+        class_counts: Sequence[float] | None = None,
         augmentation: ShiftAndFlip | None = None,
         precision: str = "float32",
         seed: int = 0,
