@@ -11,6 +11,7 @@ import tensorflow as tf
 from roboc_cli.startup import PRETRAINED
 from roboc_cli.stored_model import StoredModel
 from roboc_keras import adapters, arrays, balls, data, heads, threats
+from roboc_keras.adapters import layouts
 from roboc_keras.evaluation import Report, class_order, evaluate
 from roboc_keras.evaluation.folder import ReportFolder
 from roboc_keras.files import digest
@@ -51,9 +52,7 @@ class Job:
         stored = StoredModel.open(self.model, self.run_folder)
         surrogate = StoredModel.open(self.surrogate, None) if self.surrogate else None
         dataset = stored.test_data(self.dataset, self.data_dir, self.max_value, self.image_size)
-        classifier = adapters.adapt(
-            stored.model, dataset.image_shape, self.preprocess, surrogate and surrogate.model
-        )
+        classifier = self._adapted(stored.model, dataset.image_shape, surrogate and surrogate.model)
         dataset = self._matched(dataset, classifier)
         threat = self._balls(stored.record, dataset.image_shape)
         print(dataset.describe())
@@ -104,6 +103,19 @@ class Job:
             print(f"\n{report}\n")
             folder.finish(report)
         print(f"Open {output / 'report.html'}")
+
+    def _adapted(
+        self, model: keras.Model, shape: tuple[int, ...], surrogate: keras.Model | None
+    ) -> keras.Model:
+        try:
+            return adapters.adapt(model, shape, self.preprocess, surrogate)
+        except ValueError as error:
+            if self.image_size or surrogate or layouts.image_shape_of(model):
+                raise
+            raise ValueError(
+                f"{str(error).rstrip('.')}. If the model takes another size or other channels, pass "
+                "--image_size, such as 224x224x3."
+            ) from error
 
     def _matched(self, dataset: data.Dataset, classifier: keras.Model) -> data.Dataset:
         """`dataset`, with labels that count the outputs of `classifier`."""

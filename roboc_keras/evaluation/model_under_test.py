@@ -80,7 +80,7 @@ class ModelUnderTest:
         if isinstance(self.classifier, SavedClassifier):
             return "A SavedModel does not keep its layers. Evaluate the .keras file to get one."
         if isinstance(self.classifier, adapters.Bridge):
-            return f"Bounds need the layers of a Keras model, and this is a {self.classifier.kind}."
+            return f"Bounds need Keras layers on TensorFlow, which this {self.classifier.kind} does not have."
         return "The classifier is random." if self.random else bounds.obstacle(self.classifier)
 
     def weights_digest(self) -> str | None:

@@ -130,6 +130,8 @@ def test_the_users_code_is_a_model_whose_report_goes_stale_with_its_checkpoint(c
     np.save("kernel.npy", KERNEL)
     linear().save("float.keras")
     flags = ("--model=mine.py:build", "--dataset=data.npz", "--image_size=6x5x1", "--epsilon=0.02")
+    np.savez("large.npz", x_test=IMAGES.repeat(2, axis=1), y_test=LABELS)
+    assert "--image_size" in command(flags[0], "--dataset=large.npz")
     assert "--surrogate" in command(*flags, "--attacks=fgsm")
     flags += ("--surrogate=float.keras",)
     assert "gradients from a surrogate" in command(*flags) and "already" in command(*flags)
