@@ -1,6 +1,5 @@
 """`train.py`: flags in, a run folder out."""
 
-import re
 from pathlib import Path
 from typing import Any
 
@@ -44,7 +43,7 @@ def _define_flags() -> flags.FlagValues:
     one_of("recipe", "fast paper", "fast (the default) takes minutes; paper is the paper's, to the letter.")
     text("method", "orthogonal (the default), or a baseline: standard, fgsm_at, pgd_at, alp, trades, mmc.")
     text("model", "wide_cnn, strided_cnn, small_cnn, resnet32 (any depth 6n + 2), or your .keras file.")
-    text("preprocess", "The pixels that your own model takes: 0,255 or -1,1 or imagenet. By default 0,1.")
+    text("preprocess", "The pixels that your own model takes: 0,255 or -1,1 or imagenet or caffe.")
     count("width", "The channels in the middle stage of wide_cnn.")
     number("alpha", "The weight of clean images in the loss. 1 is clean training, and is not robust.", 1.0)
     number("beta", "The weight of the divergence in trades (6), or of the logit pairing in alp (0.5).")
@@ -115,7 +114,5 @@ def _choices(values: flags.FlagValues) -> dict[str, Any]:
     if "data_dir" in given:
         given["data_dir"] = str(Path(given["data_dir"]).expanduser().resolve())
     if "image_size" in given:
-        if not (size := re.fullmatch(r"([1-9]\d*)(?:[x×,]([1-9]\d*))?", given["image_size"])):
-            raise ValueError(f"--image_size must look like 64 or 48x64, not {given['image_size']!r}.")
-        given["image_size"] = (int(size[1]), int(size[2] or size[1]))
+        given["image_size"] = startup.image_size(given["image_size"])
     return given
