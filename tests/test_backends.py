@@ -20,6 +20,7 @@ def test_layers_and_loss_pass_their_tests_on(backend):
     tests = [
         "tests/test_layers.py",
         "tests/test_losses.py",
+        "tests/test_keras_backends.py",
         "tests/test_backends.py::trainer_needs_tensorflow",
     ]
     result = subprocess.run(

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -34,7 +35,9 @@ class OnnxFile(Runtime):
         if (name := self._input.type.removeprefix("tensor(").removesuffix(")")) not in _DTYPES:
             raise ValueError(f"A classifier takes floats or uint8, but the model takes {self._input.type}.")
         self._dtype, self.takes_bytes = np.dtype(_DTYPES[name]), name == "uint8"
-        sizes = [size if isinstance(size, int) and size > 0 else None for size in self._input.shape]
+        sizes: list[Any] = [
+            size if isinstance(size, int) and size > 0 else None for size in self._input.shape
+        ]
         self._batch_size, self.input_shape = (sizes[0], tuple(sizes[1:])) if sizes else (None, None)
         if b"DynamicQuantize" in self._content:  # It takes one scale for the batch, so images would interact.
             self._batch_size = self._batch_size or 1

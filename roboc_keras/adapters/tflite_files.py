@@ -27,6 +27,7 @@ class TFLiteFile(Runtime):
     def __init__(self, path: Path) -> None:
         super().__init__()
         self._content = path.read_bytes()
+        self._allocated: tuple[int, ...] | None = None
         self._start(self._content)
         if len(inputs := self._interpreter.get_input_details()) != 1:
             raise ValueError(f"A classifier takes images alone, but the model has {len(inputs)} inputs.")
@@ -84,7 +85,7 @@ class TFLiteFile(Runtime):
     def _start(self, content: bytes) -> None:
         litert = optional_import("ai_edge_litert.interpreter", _PACKAGE)
         self._interpreter = litert.Interpreter(model_content=content, num_threads=usable_cores())
-        self._allocated: tuple[int, ...] | None = None
+        self._allocated = None
 
     def _invoke(self, batch: np.ndarray) -> np.ndarray:
         self._interpreter.set_tensor(self._input["index"], batch)
