@@ -247,7 +247,8 @@ def require_unrounded_scores(classifier: keras.Model, images: np.ndarray, batch_
             if ((ranked[:, -2] <= fit.floor) | (ranked[:, -2] >= 1)).any():
                 raise ValueError(
                     f"The {bridge.kind} returns probabilities that have been rounded to 0 and 1, which hides "
-                    "its logits from every attack. Have it return logits, or give it a `surrogate`."
+                    "its logits from every attack. Have it return logits"
+                    + ("." if parts.runtime.has_gradients else ", or give it a `surrogate`.")
                 )
 
 
