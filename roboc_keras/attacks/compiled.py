@@ -160,12 +160,12 @@ class CompiledClassifier:
     def _graph(
         self, function: Callable[..., Rows], rows: Rows, settings: dict[str, Any], fed: dict[str, tf.Tensor]
     ) -> Any:
-        row_specs = map_rows(lambda values: tf.TensorSpec((None, *values.shape[1:]), values.dtype), rows)
+        layout = repr(map_rows(lambda values: (tuple(values.shape[1:]), values.dtype.name), rows))
         fed_specs = {
             name: tf.TensorSpec([None] * len(value.shape), value.dtype) for name, value in fed.items()
         }
         fixed = [(name, type(value) if name in fed else value) for name, value in settings.items()]
-        key = (function, repr(row_specs), frozenset(fed_specs.items()), frozenset(fixed))
+        key = (function, layout, frozenset(fed_specs.items()), frozenset(fixed))
 
         in_graph = key in self._graphs or adapters.can_run_in_graph(self.classifier)
 
@@ -184,8 +184,12 @@ class CompiledClassifier:
         if key not in self._graphs:
             with _TRACING:
                 if key not in self._graphs:
-                    compiled = tf.function(traced, autograph=False)
-                    self._graphs[key] = compiled.get_concrete_function(row_specs, fed_specs)
+                    specs = map_rows(
+                        lambda values: tf.TensorSpec((None, *values.shape[1:]), values.dtype), rows
+                    )
+                    self._graphs[key] = tf.function(traced, autograph=False).get_concrete_function(
+                        specs, fed_specs
+                    )
         return self._graphs[key]
 
 
