@@ -38,7 +38,8 @@ class OnnxFile(Runtime):
         sizes: list[Any] = [
             size if isinstance(size, int) and size > 0 else None for size in self._input.shape
         ]
-        self._batch_size, self.input_shape = (sizes[0], tuple(sizes[1:])) if sizes else (None, None)
+        self._batch_size: int | None = sizes[0] if sizes else None
+        self.input_shape = tuple(sizes[1:]) or None
         if b"DynamicQuantize" in self._content:  # It takes one scale for the batch, so images would interact.
             self._batch_size = self._batch_size or 1
         self._outputs = [output.name for output in self._session.get_outputs()]

@@ -83,8 +83,8 @@ class Validator:
 
 def outputs(model: keras.Model, images: np.ndarray, batch_size: int) -> np.ndarray:
     """Beneath any final softmax, for bytes or floats."""
-    victim = CompiledClassifier(model, batch_size)
-    return np.concatenate([victim.logits(as_pixels(images[rows])) for rows in _chunks(images, len(images))])
+    compiled = CompiledClassifier(model, batch_size)
+    return np.concatenate([compiled.logits(as_pixels(images[rows])) for rows in _chunks(images, len(images))])
 
 
 def replaces_best(row: Row, best: Row, first: Row) -> bool:
