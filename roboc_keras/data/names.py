@@ -65,8 +65,8 @@ def _unnamed_positions(names: Sequence[str], used: Sequence[int], classes: int) 
     if _are_outputs(names, classes):
         return [int(names[index]) for index in used]
     remedy = (
-        f"Name each class after its output, 0 to {classes - 1}, or pass the model's `class_names` to "
-        "`matched_to`."
+        f"Name each class after its output, 0 to {classes - 1}, or give the model's own names: "
+        "with --class_names, or in Python to `matched_to`."
     )
     if len(names) != classes:
         raise ValueError(
