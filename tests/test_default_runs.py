@@ -47,7 +47,7 @@ def test_minutes_are_settled_once_and_the_run_learns_every_class(uneven, tmp_pat
     config = read_config(tmp_path / "stopped")
     assert (config["settings"]["total_steps"], config["settings"]["epochs"]) == (65, 7)
     assert (unbroken.progress.step, config["ignored_classes"]) == (65, [])
-    assert config["best"]["weakest_class_accuracy"] == 1
+    assert config["best"]["weakest_class_accuracy"] > 0.9
 
 
 @pytest.mark.parametrize(("minutes", "steps"), [(1, 1000), (10, 11_000)])

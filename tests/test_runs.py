@@ -260,8 +260,9 @@ def test_warnings_reach_a_caller_who_gives_no_observer(job, tmp_path, scripted):
 def test_a_model_that_withstands_only_one_step_is_found_out():
     row = {"epoch": 1, "ramping": 0, "val_certified_accuracy": None, "val_one_step_accuracy": 0.35}
     honest, evading = ([row | {"val_pgd_accuracy": x, "val_robust_accuracy": x}] for x in (0.22, 0.02))
-    assert validation.evasion(honest, "linf") is None
-    assert "one attack step" in validation.evasion(evading, "linf")
+    assert validation.evasion(honest, "linf", 0.03) is None
+    assert "one attack step" in validation.evasion(evading, "linf", 0.03)
+    assert validation.evasion(evading, "linf", 0.2) is None  # Too few images to tell.
 
 
 def test_the_model_carries_its_threat_and_its_data(unbroken):
@@ -300,3 +301,17 @@ def test_a_headless_backbone_with_another_input_range_trains(job, tmp_path, meth
 def test_the_name_of_an_imagenet_network_is_not_taken_for_one_of_ours(job):
     with pytest.raises(ValueError, match="resnet50 is the name of an ImageNet network"):
         Run(job | {"model": "resnet50"})
+
+
+def test_a_run_stored_in_format_2_resumes_and_its_model_gives_its_stored_logits(tmp_path, monkeypatch):
+    monkeypatch.chdir(shutil.copytree(STORED / "run_v2", tmp_path / "stored"))
+    model = keras.saving.load_model("run/model.keras")
+    with np.load("expected.npz") as expected:
+        np.testing.assert_allclose(model(expected["images"]), expected["logits"], atol=1e-3)
+    assert provenance.of(model).epsilon == 8 / 255
+    shutil.copy(STORED / "run_v1" / "data.npz", "data.npz")
+    before, observer = history_in(Path("run")), Interrupter()
+    Run(read_config("run")["choices"], "run").train(observer=observer)
+    assert observer.steps == list(range(22, 41))
+    assert history_in(Path("run"))[:1] == before
+    assert history_in(Path("run"))[-1]["val_clean_accuracy"] > 0.9

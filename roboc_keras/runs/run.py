@@ -248,7 +248,7 @@ class Run:
 
     def _answer_evasion(self) -> None:
         progress = self.progress
-        if problem := validation.evasion(progress.history, self.settings.norm):
+        if problem := validation.evasion(progress.history, self.settings.norm, self.job.validator.standard_error):
             can_grow = self.settings.adaptive and progress.attack_steps < MOST_ATTACK_STEPS
             if can_grow and progress.step < self.schedule.total_steps:
                 self._set_attack_steps(min(2 * progress.attack_steps, MOST_ATTACK_STEPS))

@@ -43,6 +43,12 @@ class Validator:
     def attacked(self) -> np.ndarray:
         return even_sample(self.split.labels, len(self.split) if self.bounded else UNCERTIFIED_IMAGES)
 
+    @property
+    def standard_error(self) -> float:
+        """The most that it can be for a robust accuracy. A class of few images makes it large."""
+        counts = np.unique(self.split.labels[self.attacked], return_counts=True)[1]
+        return float(np.sqrt(np.sum(0.25 / counts)) / len(counts))
+
     def logits(self, images: np.ndarray) -> np.ndarray:
         return outputs(self.classifier, images, self.batch_size)
 
@@ -94,19 +100,20 @@ def replaces_best(row: Row, best: Row, first: Row) -> bool:
     return best["epoch"] == 0 or _score(row) >= _score(best)
 
 
-def evasion(history: list[Row], norm: str) -> str | None:
+def evasion(history: list[Row], norm: str, standard_error: float) -> str | None:
     """How the last validation shows the model evading its training attack, if it does."""
     last, robust = history[-1], history[-1]["val_robust_accuracy"]
+    fall, masking = max(SUDDEN_FALL, 2.5 * standard_error), max(MASKING_GAP, 1.5 * standard_error)
     before = history[-2]["val_robust_accuracy"] if len(history) > 1 and history[-2]["epoch"] else 0.0
-    if before - robust > SUDDEN_FALL:
+    if before - robust > fall:
         return f"Robust accuracy fell by {100 * (before - robust):.0f} points."
     if last["val_certified_accuracy"] is not None:
         return None
-    if (gap := last["val_pgd_accuracy"] - robust) > MASKING_GAP:
+    if (gap := last["val_pgd_accuracy"] - robust) > masking:
         return f"Gradients are masked: random search takes {100 * gap:.0f} points more than PGD."
     # In L1 a single step is weak on any model, and on the ramp the model has not met the full ε.
     one_step = last["val_one_step_accuracy"]
-    if norm != "l1" and not last["ramping"] and one_step - robust > max(robust, SUDDEN_FALL):
+    if norm != "l1" and not last["ramping"] and one_step - robust > max(robust, fall):
         return f"The model withstands one attack step ({one_step:.0%}), but not ten ({robust:.0%})."
     return None
 
