@@ -16,7 +16,8 @@ def tiny_job(folder, **more):
     random = np.random.RandomState(0)
     labels = np.arange(220) % 3
     images = 0.7 * np.eye(3)[labels, None, None] + 0.3 * random.rand(220, 6, 6, 3)
-    np.savez(folder / "data.npz", x_train=(255 * images).astype(np.uint8), y_train=labels)
+    pixels = (255 * images).astype(np.uint8)
+    np.savez(folder / "data.npz", x_train=pixels, y_train=labels, x_test=pixels[:9, ::-1], y_test=labels[:9])
     keras.utils.set_random_seed(0)
     layers = [keras.layers.Flatten(), keras.layers.Dense(16, "leaky_relu"), keras.layers.Dropout(0.1)]
     model = keras.Sequential(
