@@ -76,7 +76,9 @@ def test_inputs_of_any_rank_are_broken_where_they_can_be(shape, attack):
 
 
 @pytest.mark.parametrize("batch", [None, 1, 4, 5])
-@pytest.mark.parametrize("labels", [LABELS, np.eye(4)[LABELS], LABELS[:, None]], ids=["index", "hot", "column"])
+@pytest.mark.parametrize(
+    "labels", [LABELS, np.eye(4)[LABELS], LABELS[:, None]], ids=["index", "hot", "column"]
+)
 def test_a_dataset_is_read_once_batched_or_not(labels, batch):
     dataset = tf.data.Dataset.from_tensor_slices((IMAGES, labels)).shuffle(12, seed=0)
     images, found = checked(dataset.batch(batch, drop_remainder=batch == 4) if batch else dataset)
@@ -112,7 +114,9 @@ def test_a_function_and_a_subclass_can_each_be_fgsm():
             return one_step(classifier, examples.images, examples.labels, self.ball)
 
     for attack, name in [(as_attack(one_step, BALL), "one_step"), (OneStep(BALL), "onestep")]:
-        np.testing.assert_allclose(attack(MODEL, IMAGES, LABELS), FGSM(BALL)(MODEL, IMAGES, LABELS), atol=1e-6)
+        np.testing.assert_allclose(
+            attack(MODEL, IMAGES, LABELS), FGSM(BALL)(MODEL, IMAGES, LABELS), atol=1e-6
+        )
         assert (attack.name, attack.budget) == (name, "not stated")
 
 

@@ -50,7 +50,7 @@ def test_minutes_are_settled_once_and_the_run_learns_every_class(uneven, tmp_pat
     assert config["best"]["weakest_class_accuracy"] > 0.9
 
 
-@pytest.mark.parametrize(("minutes", "steps"), [(1, 1000), (10, 11_000)])
+@pytest.mark.parametrize(("minutes", "steps"), [(1, 980), (10, 11_000)])
 def test_the_steps_fill_the_time_that_is_left(uneven, monkeypatch, minutes, steps):
     monkeypatch.setattr(timing, "_time_training", lambda *_: (1.0, 0.04))
     monkeypatch.setattr(timing, "_time_validation", lambda _: 1.0)

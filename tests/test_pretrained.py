@@ -1,12 +1,16 @@
 """The shipped models still earn the figures in their reports and in the README."""
 
+import io
 import json
+import tarfile
 from pathlib import Path
 
 import numpy as np
 import pytest
+from PIL import Image
 
 import roboc_keras as rk
+from roboc_keras import calibration, provenance
 from roboc_keras.models import shipped
 
 README = (Path(__file__).parents[1] / "README.md").read_text(encoding="utf-8")
@@ -55,5 +59,35 @@ def test_a_fresh_attack_finds_the_stated_robust_accuracy(name, request):
 
 
 def test_an_unknown_name_lists_the_models():
-    with pytest.raises(ValueError, match="fashion_mnist, mnist"):
+    with pytest.raises(ValueError, match="cifar10, fashion_mnist, mnist"):
         rk.models.pretrained("imagenet")
+
+
+def test_the_shipped_probabilities_are_calibrated(request):
+    test, classifier = whole_test_set("fashion_mnist", request), rk.models.pretrained("fashion_mnist")
+    logits = classifier.predict(rk.data.as_pixels(test.images), batch_size=500, verbose=0)
+    assert calibration.calibration_error(logits, test.labels, provenance.of(classifier).temperature) <= 0.03
+
+
+def test_the_colour_model_is_small_and_quoted_as_reported():
+    report, record = stated("cifar10"), provenance.of(rk.models.pretrained("cifar10"))
+    assert (record.norm, record.epsilon, report["epsilon"]) == ("linf", 8 / 255, 8 / 255)
+    assert f"{100 * report['clean_accuracy']:.2f} | {100 * report['robust_accuracy']:.2f}" in README.replace(
+        "**", ""
+    )
+    assert (shipped.FOLDER / "cifar10" / "model.keras").stat().st_size <= 10_000_000
+
+
+def test_the_colour_model_withstands_an_attack(shared_data):
+    """On the JPEG copy of the test set, which costs it a point or two."""
+    classifier, images, labels = rk.models.pretrained("cifar10"), [], []
+    with tarfile.open(shared_data / "cifar10-jpeg.tar.gz", "r|gz") as archive:
+        for member in archive:
+            *_, split, name, file = ("", "", *member.name.split("/"))
+            if split == "test" and file.endswith("00.jpg"):
+                images.append(np.asarray(Image.open(io.BytesIO(archive.extractfile(member).read()))))
+                labels.append(rk.class_names(classifier).index(name))
+    report = rk.evaluate(classifier, np.stack(images), labels, rk.Linf(8 / 255), attacks="apgd-ce10")
+    assert report.examples == 100
+    assert report.clean_accuracy > 0.65
+    assert report.robust_accuracy > 0.3

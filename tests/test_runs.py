@@ -315,3 +315,14 @@ def test_a_run_stored_in_format_2_resumes_and_its_model_gives_its_stored_logits(
     assert observer.steps == list(range(22, 41))
     assert history_in(Path("run"))[:1] == before
     assert history_in(Path("run"))[-1]["val_clean_accuracy"] > 0.9
+
+
+def test_a_constant_model_is_never_the_best_and_stops_the_run_if_it_lasts():
+    row = {"epoch": 1, "step": 500, "ramping": 0, "val_certified_accuracy": None}
+    constant = row | {"constant": 1, "val_clean_accuracy": 0.5, "val_robust_accuracy": 0.5}
+    learnt = row | {"constant": 0, "val_clean_accuracy": 0.9, "val_robust_accuracy": 0.01, "ramping": 1}
+    assert not validation.replaces_best(constant, learnt, learnt)
+    assert validation.replaces_best(learnt, constant, constant)
+    validation.require_several_classes([constant] * 5 + [learnt, constant])
+    with pytest.raises(validation.TrainingFailed, match="collapsed to one class"):
+        validation.require_several_classes([learnt] + [constant] * 6)

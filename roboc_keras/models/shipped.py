@@ -4,13 +4,14 @@ from pathlib import Path
 
 import keras
 
-import roboc_keras.layers  # noqa: F401  (registers the head with Keras)
+import roboc_keras.layers  # (registers the head with Keras)
+import roboc_keras.provenance  # noqa: F401  (and the models that carry a record)
 
 FOLDER = Path(__file__).parent / "trained"
 
 
 def pretrained(name: str) -> keras.Model:
-    """The default recipe's classifier for `"fashion_mnist"` or `"mnist"`, robust at Linf 0.3.
+    """The default recipe's classifier for "fashion_mnist" or "mnist" (Linf 0.3), or "cifar10" (8/255).
 
     Its command, seed and report are stored beside it, in `FOLDER / name`.
     """

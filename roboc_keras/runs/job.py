@@ -145,7 +145,7 @@ class Job:
         sample = self.images.sample(max(1000, 10 * self.material.dataset.classes))
         predicted = np.unique(self.validator.logits(sample.images).argmax(axis=1))
         if len(predicted) == 1:
-            raise collapse(predicted[0], step)
+            raise collapse(step)
         return np.setdiff1d(sample.labels, predicted).tolist()
 
     def _own_model_has_the_classes(self) -> bool:

@@ -227,6 +227,7 @@ class Run:
             progress.best_step, self._best = row["step"], weights
             self.cluster.by_chief(self._write_model)
         self._observer.validated(self)
+        validation.require_several_classes(progress.history)
         if row["step"] and self.trainer.objective.needs_attack:
             self._answer_evasion()
         self.cluster.by_chief(lambda: self.folder.write_tensorboard(row))
@@ -248,7 +249,9 @@ class Run:
 
     def _answer_evasion(self) -> None:
         progress = self.progress
-        if problem := validation.evasion(progress.history, self.settings.norm, self.job.validator.standard_error):
+        if problem := validation.evasion(
+            progress.history, self.settings.norm, self.job.validator.standard_error
+        ):
             can_grow = self.settings.adaptive and progress.attack_steps < MOST_ATTACK_STEPS
             if can_grow and progress.step < self.schedule.total_steps:
                 self._set_attack_steps(min(2 * progress.attack_steps, MOST_ATTACK_STEPS))

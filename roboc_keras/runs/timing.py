@@ -18,7 +18,7 @@ _TIMED_SECONDS = 3.0
 _COMPILATIONS_AHEAD = 3
 """The training step, the validation's attacks and the export each take about as long to compile."""
 _SECONDS_PER_EPOCH = 0.1
-_MARGIN = 0.97
+_MARGIN = 0.95
 
 
 def fitted(job: Job, cluster: Cluster, started: float, keep_width: bool) -> Settings:

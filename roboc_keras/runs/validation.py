@@ -23,6 +23,7 @@ PASSES_PER_ATTACKED_IMAGE = 60
 MASKING_GAP = 0.05
 SUDDEN_FALL = 0.15
 _STEPS_TO_LEAVE_CHANCE = 100
+_PATIENCE = 6
 _VALUES_PER_CHUNK = 2**24
 
 
@@ -55,7 +56,7 @@ class Validator:
     def measure(self, ball: Ball, step: int) -> Row:
         """Robust is the worst case of one attack step, and of short runs of PGD and Square."""
         labels, logits = self.split.labels, self.logits(self.split.images)
-        _require_alive(logits, labels, step)
+        _require_alive(logits, step)
         right, rows = logits.argmax(axis=1) == labels, self.attacked
         by_class = class_means(right, labels)
         certified = np.zeros(len(labels), bool)
@@ -76,6 +77,7 @@ class Validator:
             row[f"val_{name}_accuracy"] = class_mean(standing[rows], labels[rows])
         return row | {
             "val_certified_accuracy": class_mean(certified, labels) if self.bounded else None,
+            "constant": int(np.ptp(logits.argmax(axis=1)) == 0 < np.ptp(labels)),
             "weakest_class": int(np.nanargmin(by_class)),
             "weakest_class_accuracy": float(np.nanmin(by_class)),
         }
@@ -122,11 +124,11 @@ def _clean_plus_robust(row: Row) -> float:
     return row["val_clean_accuracy"] + row["val_robust_accuracy"]
 
 
-def _score(row: Row) -> tuple[bool, float]:
-    """The higher, the better the epoch. Epochs at full ε outrank those on the ramp."""
+def _score(row: Row) -> tuple[bool, bool, float]:
+    """The higher, the better the epoch. A constant model ranks last, and epochs on the ramp next."""
     robust, certified = row["val_robust_accuracy"], row["val_certified_accuracy"]
     unproved = 0 if certified is None else robust - certified
-    return not row["ramping"], _clean_plus_robust(row) - unproved / 2
+    return _tells_classes_apart(row), not row["ramping"], _clean_plus_robust(row) - unproved / 2
 
 
 def _chunks(images: np.ndarray, count: int) -> list[slice]:
@@ -135,21 +137,28 @@ def _chunks(images: np.ndarray, count: int) -> list[slice]:
     return [slice(first, first + size) for first in range(0, count, size)]
 
 
-def _require_alive(logits: np.ndarray, labels: np.ndarray, step: int) -> None:
+def _require_alive(logits: np.ndarray, step: int) -> None:
     if not np.isfinite(logits).all():
         raise TrainingFailed(
             f"The model's outputs are NaN or infinite after step {step}. Lower --learning_rate."
         )
-    # A young model may give every image one class; one that ignores its input will not recover.
-    dead = len(labels) > 1 and (logits == logits[0]).all()
-    predicted = np.unique(logits.argmax(axis=1))
-    stuck = step >= _STEPS_TO_LEAVE_CHANCE and len(predicted) == 1 and np.sum(labels != predicted[0]) >= 10
-    if step and (dead or stuck):
-        raise collapse(predicted[0], step)
+    if step and len(logits) > 1 and (logits == logits[0]).all():  # A model that ignores its input stays so.
+        raise collapse(step)
 
 
-def collapse(label: int, step: int) -> TrainingFailed:
+def require_several_classes(history: list[Row]) -> None:
+    """A young model may give every image one class, and any model may do so for a moment."""
+    recent = [row for row in history if row["step"] >= _STEPS_TO_LEAVE_CHANCE][-_PATIENCE:]
+    if len(recent) == _PATIENCE and not any(map(_tells_classes_apart, recent)):
+        raise collapse(history[-1]["step"])
+
+
+def _tells_classes_apart(row: Row) -> bool:
+    return not row.get("constant")  # The rows of a run of format 1 do not say.
+
+
+def collapse(step: int) -> TrainingFailed:
     return TrainingFailed(
-        f"Training collapsed to one class: after step {step} every image is given class {label}. "
-        "Lower --epsilon or --learning_rate, or raise --alpha."
+        f"Training collapsed to one class: after step {step} every image is given the same one. The classes "
+        "may be too alike under this attack. Lower --epsilon or --learning_rate, or raise --alpha."
     )
