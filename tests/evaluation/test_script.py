@@ -247,3 +247,5 @@ def test_a_report_of_format_1_is_kept_and_never_shown_as_current(command):
 def test_the_digests_of_a_shipped_report_still_match():
     stated = json.loads((shipped.FOLDER / "mnist/report.json").read_bytes())["settings"]
     assert model_files.file_digest(shipped.FOLDER / "mnist/model.keras") == stated["weights_digest"]
+    stored = Path(__file__).parents[1] / "stored/run_v1/run/model.keras"
+    assert model_files.file_digest(stored) == "6ec46e4e2c61d80cf1f607dfdaa1b421"
