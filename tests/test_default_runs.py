@@ -69,7 +69,8 @@ def test_a_model_that_ignores_classes_is_found_out(uneven):
     projection, centers = job.snapshot.layers[-2], job.snapshot.layers[-1].kernel.numpy()
     projection.bias.assign(centers[:, 0])
     with pytest.raises(validation.TrainingFailed, match="one class"):
-        job.ignored_classes(step=1)
+        job.ignored_classes(step=100)
+    assert job.ignored_classes(step=1) == [1, 2]  # A trial run of a few steps still ends.
     sample = job.images.sample(100)
     direction = np.random.default_rng(0).normal(size=projection.kernel.shape[0])
     projection.set_weights([np.outer(direction, centers[:, 0] - centers[:, 1]), -centers[:, 2]])

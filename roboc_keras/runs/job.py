@@ -14,7 +14,7 @@ from roboc_keras.layers import CenterDense
 from roboc_keras.recipes import Settings, own_models
 from roboc_keras.recipes.schedule import Schedule
 from roboc_keras.runs.splits import TrainingSet
-from roboc_keras.runs.validation import Validator, collapse, outputs
+from roboc_keras.runs.validation import STEPS_TO_LEAVE_CHANCE, Validator, collapse, outputs
 from roboc_keras.training import ShiftAndFlip
 from roboc_keras.training.safe_moves import safe_moves
 
@@ -144,7 +144,7 @@ class Job:
         """The classes that the snapshot gives to none of an even sample of its own training images."""
         sample = self.images.sample(max(1000, 10 * self.material.dataset.classes))
         predicted = np.unique(self.validator.logits(sample.images).argmax(axis=1))
-        if len(predicted) == 1:
+        if len(predicted) == 1 and step >= STEPS_TO_LEAVE_CHANCE:
             raise collapse(step)
         return np.setdiff1d(sample.labels, predicted).tolist()
 

@@ -288,7 +288,7 @@ class Run:
         self.folder.write_model(self.job.snapshot)
 
     def _finish(self) -> None:
-        ignored = self.job.ignored_classes(self.progress.best_step)
+        ignored = self.job.ignored_classes(self.progress.step)
         self.ignored_classes = [self.class_name(label) for label in ignored]
         if ignored:
             self._warn(

@@ -22,7 +22,7 @@ PASSES_PER_ATTACKED_IMAGE = 60
 """About what an image costs, in forward passes, where half of the images stand."""
 MASKING_GAP = 0.05
 SUDDEN_FALL = 0.15
-_STEPS_TO_LEAVE_CHANCE = 100
+STEPS_TO_LEAVE_CHANCE = 100
 _PATIENCE = 6
 _VALUES_PER_CHUNK = 2**24
 
@@ -148,7 +148,7 @@ def _require_alive(logits: np.ndarray, step: int) -> None:
 
 def require_several_classes(history: list[Row]) -> None:
     """A young model may give every image one class, and any model may do so for a moment."""
-    recent = [row for row in history if row["step"] >= _STEPS_TO_LEAVE_CHANCE][-_PATIENCE:]
+    recent = [row for row in history if row["step"] >= STEPS_TO_LEAVE_CHANCE][-_PATIENCE:]
     if len(recent) == _PATIENCE and not any(map(_tells_classes_apart, recent)):
         raise collapse(history[-1]["step"])
 
