@@ -326,3 +326,13 @@ def test_a_constant_model_is_never_the_best_and_stops_the_run_if_it_lasts():
     validation.require_several_classes([constant] * 5 + [learnt, constant])
     with pytest.raises(validation.TrainingFailed, match="collapsed to one class"):
         validation.require_several_classes([learnt] + [constant] * 6)
+
+
+def test_the_model_that_trains_for_minutes_is_checked_against_keras(job, tmp_path, scripted, monkeypatch):
+    checked = []
+    scripted((0.5, 0.5))
+    monkeypatch.setattr("roboc_keras.runs.timing._affordable_steps", lambda *_: 4)
+    monkeypatch.setattr("roboc_keras.forward.agrees", lambda model, *_, **__: checked.append(model) or True)
+    run = Run({name: value for name, value in job.items() if name != "epochs"} | {"minutes": 1}, tmp_path)
+    run.train(observer=Interrupter())
+    assert any(model is run.trainer.classifier for model in checked)

@@ -169,6 +169,8 @@ class Run:
         if self.settings.minutes and not self.settings.total_steps:
             settings = timing.fitted(self.job, self.cluster, self._clock, keep_width="width" in self.choices)
             self.job = Job(settings, self.job.material, self.cluster.strategy, self.precision)
+            if self.job.material.model is not None:  # A mismatch with Keras is noted on each copy.
+                self.job.check_own_model()
             self._config["settings"] = asdict(settings)
             self.cluster.by_chief(lambda: self.folder.write_config(self._config))
         if content := self.cluster.by_chief(
