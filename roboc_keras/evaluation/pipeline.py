@@ -13,16 +13,15 @@ from roboc_keras import adapters, forward, heads, threats
 from roboc_keras.attacks.compiled import require_count
 from roboc_keras.balls import Ball
 from roboc_keras.data import as_pixels
-from roboc_keras.evaluation import adaptive, autoattack, checks, lists, paper, stages
+from roboc_keras.evaluation import adaptive, assembly, autoattack, lists, paper, stages
 from roboc_keras.evaluation.journal import Journal
 from roboc_keras.evaluation.model_under_test import ModelUnderTest, gradients_of
 from roboc_keras.evaluation.report import Report
-from roboc_keras.evaluation.results import ClassFigures, Column, Point, Sample
+from roboc_keras.evaluation.results import Column, Point
 from roboc_keras.evaluation.scoreboard import Options, Scoreboard
 from roboc_keras.inputs import checked, class_count, require_classes
 
 _PROBED = 32
-_SAMPLES = 12
 
 
 @forward.true_float32()
@@ -33,6 +32,7 @@ def evaluate(
     ball: Ball | Sequence[Ball] | None = None,
     *,
     attacks: lists.Choice | Sequence[lists.Choice] = "default",
+    prove: float = 0,
     seed: int = 0,
     batch_size: int | None = None,
     attack_certified: bool = False,
@@ -46,8 +46,9 @@ def evaluate(
     `classifier` is anything that `adapt` takes. `images` are `(N, ...)`, floats in [0, 1] or uint8; a
     `tf.data.Dataset` of (images, labels) may take the place of both. `attacks` is "default", "autoattack",
     "paper", names such as "pgd20,square", `Attack` objects, or functions as `attacks.as_attack` takes them.
-    Certified examples are left alone unless `attack_certified`. With a `checkpoint_dir`, the same call made
-    again repeats no finished work. Several balls of one norm give the report of the largest, with a `curve`
+    Certified examples are left alone unless `attack_certified`. Each example that the bounds and attacks
+    leave open gets up to `prove` seconds of branching. With a `checkpoint_dir`, the same call made again
+    repeats no finished work. Several balls of one norm give the report of the largest, with a `curve`
     through all of them.
 
     By default the batch holds 64 images, or as many as fit in memory. With `check_range`, a classifier that
@@ -60,6 +61,7 @@ def evaluate(
     if suite == "paper" and len(balls) > 1:
         raise ValueError("The paper suite takes one epsilon. For a curve, use another suite.")
     require_count("seed", seed, least=0)
+    proofs = stages.proofs(prove)
     images, labels = checked(images, labels, allow_uint8=True)
     threats.require_pixel_units(balls[-1], images.shape[1:])
     classifier = adapters.adapt(classifier, images.shape[1:])
@@ -74,7 +76,7 @@ def evaluate(
     journal = Journal(checkpoint_dir)
     started = journal.clock()
     model = ModelUnderTest(classifier, probe, batch_size, prune=suite in lists.SUITES)
-    options = Options(seed, attack_certified, progress, journal, stages.PROOFS)
+    options = Options(seed, attack_certified, progress, journal, proofs)
 
     def board_for(ball: Ball) -> Scoreboard:
         return Scoreboard(model, images, labels, ball, options)
@@ -93,7 +95,8 @@ def evaluate(
         for attack in plan:
             board.attack(attack)
         board.finish_proofs()
-        report = _report(board, names, suite if suite in lists.SUITES else ",".join(a.name for a in plan))
+        title = suite if suite in lists.SUITES else ",".join(attack.name for attack in plan)
+        report = assembly.report_of(board, names, title)
         curve.append(Point(ball.epsilon, report.robust_accuracy, report.certified_accuracy))
     seconds = journal.clock() - started
     return dataclasses.replace(
@@ -115,62 +118,3 @@ def _names(classifier: keras.Model, given: Sequence[str] | None, classes: int) -
     if len(names) != classes:
         raise ValueError(f"The classifier has {classes} classes, but there are {len(names)} `class_names`.")
     return tuple(map(str, names))
-
-
-def _report(board: Scoreboard, names: tuple[str, ...], suite: str) -> Report:
-    warnings = checks.warnings(board, names)
-    labels, predictions = board.labels, board.settle()
-    clean, robust = board.clean_predictions == labels, predictions == labels
-    no_certificate = board.no_certificate
-    if (board.proved & ~robust).any():
-        no_certificate = "An attack broke a certified example."
-    certified = None if no_certificate else board.proved
-    proved = robust & (False if certified is None else certified)
-    return Report(
-        clean_accuracy=float(clean.mean()),
-        robust_accuracy=float(robust.mean()),
-        certified_accuracy=None if certified is None else float(certified.mean()),
-        examples=len(labels),
-        norm=board.ball.name,
-        epsilon=board.ball.epsilon,
-        seed=int(board.options.seed),
-        suite=suite,
-        upper_bound=all(attack.needs_gradients for attack, _ in board.attacks),
-        no_certificate=no_certificate,
-        seconds=0.0,
-        stages=tuple(board.results),
-        gradients=board.model.gradients,
-        warnings=warnings,
-        ignored_classes=tuple(names[label] for label in checks.ignored_classes(board, len(names))),
-        classes=_by_class(names, labels, clean, robust, certified),
-        adversarial=board.adversarial,
-        labels=labels,
-        verdicts=np.select([proved, robust, clean], ["proved", "open", "broken"], "wrong"),
-        samples=tuple(
-            Sample(
-                index=int(index),
-                clean=as_pixels(board.images[index]).copy(),
-                label=names[labels[index]],
-                prediction=names[predictions[index]] if predictions[index] >= 0 else "NaN",
-            )
-            for index in np.flatnonzero(clean & ~robust)[:_SAMPLES]
-        ),
-    )
-
-
-def _by_class(
-    names: tuple[str, ...],
-    labels: np.ndarray,
-    clean: np.ndarray,
-    robust: np.ndarray,
-    certified: np.ndarray | None,
-) -> tuple[ClassFigures, ...]:
-    counts = np.bincount(labels)
-    present = np.flatnonzero(counts)
-
-    def shares(hits: np.ndarray) -> list[Any]:
-        return (np.bincount(labels, hits)[present] / counts[present]).tolist()
-
-    floors: list[Any] = [None] * len(present) if certified is None else shares(certified)
-    figures = zip(present, shares(clean), shares(robust), floors, strict=True)
-    return tuple(ClassFigures(names[label], int(counts[label]), *rest) for label, *rest in figures)

@@ -13,6 +13,7 @@ from roboc_keras.balls import Ball
 from roboc_keras.data import as_pixels
 from roboc_keras.evaluation.journal import Entry, Journal
 from roboc_keras.evaluation.model_under_test import ModelUnderTest, predicted
+from roboc_keras.evaluation.progress import Progress
 from roboc_keras.evaluation.results import StageResult
 from roboc_keras.evaluation.stages import AttackStage, Chunk, Proof, Stage
 from roboc_keras.files import digest
@@ -39,6 +40,7 @@ class Scoreboard:
         margins: The highest wrong logit less the true one, at `adversarial`. Above 0, the class is wrong.
         unbroken: Whether the model has classified the example correctly at every image tried.
         proved: Whether a proof covers the example's whole ball.
+        decided_by: The index in `results` of the stage that proved or broke the example, or else -1.
         results: One for each stage that has run. `attacks` pairs those of the attacks with their attacks.
     """
 
@@ -50,6 +52,7 @@ class Scoreboard:
         self.clean_predictions = model.predict(images)
         self.unbroken = self.clean_predictions == labels
         self.proved = np.zeros(len(labels), bool)
+        self.decided_by = np.full(len(labels), -1)
         self.margins = np.empty(len(labels), np.float32)
         for chunk in self._chunks(np.arange(len(labels))):
             self.adversarial[chunk] = pixels = as_pixels(images[chunk])
@@ -57,6 +60,7 @@ class Scoreboard:
         self.clean_margins = self.margins.copy()
         self.results: list[StageResult] = []
         self.attacks: list[tuple[Attack, StageResult]] = []
+        self.progress = Progress(options.progress)
         self.no_certificate = model.obstacle()
         self._waiting = [] if self.no_certificate else sorted(options.proofs, key=lambda p: p.after_attacks)
         self._identity = self._model_identity() if options.journal.folder else None
@@ -110,12 +114,16 @@ class Scoreboard:
 
     def _run(self, stage: Stage, indices: np.ndarray, kind: str, carry_on: bool = False) -> int:
         clock = self.options.journal.clock
-        started, unbroken, proved, wrong = clock(), self.unbroken.sum(), self.proved.sum(), 0
-        for chunk in self._chunks(indices, stage.name):
-            entry = self._entry(stage, chunk, carry_on)
-            self.proved[chunk] |= entry.proved
-            if len(entry.images):
-                wrong += self._keep_worst(chunk, entry.images, entry.logits)
+        started, unbroken, proved, wrong = clock(), self.unbroken.copy(), self.proved.copy(), 0
+        with self.progress.stage(stage.name, len(indices)) as advance:
+            for chunk in self._chunks(indices):
+                entry = self._entry(stage, chunk, carry_on)
+                self.proved[chunk] |= entry.proved
+                if len(entry.images):
+                    wrong += self._keep_worst(chunk, entry.images, entry.logits)
+                advance(len(chunk))
+        newly_broken, newly_proved = unbroken & ~self.unbroken, self.proved & ~proved
+        self.decided_by[newly_broken | newly_proved] = len(self.results)
         result = StageResult(
             name=stage.name,
             kind=kind,
@@ -123,8 +131,8 @@ class Scoreboard:
             seconds=clock() - started,
             budget=stage.budget + (", carried on" if carry_on else ""),
             attacked=len(indices),
-            broken=int(unbroken - self.unbroken.sum()),
-            proved=int(self.proved.sum() - proved),
+            broken=int(newly_broken.sum()),
+            proved=int(newly_proved.sum()),
             uses_gradients=stage.needs_gradients,
         )
         self.results.append(result)
@@ -181,16 +189,11 @@ class Scoreboard:
         self.unbroken[indices] &= ~wrong
         return int(wrong.sum())
 
-    def _chunks(self, indices: np.ndarray, activity: str = "") -> Iterator[np.ndarray]:
-        from tqdm import tqdm
-
+    def _chunks(self, indices: np.ndarray) -> Iterator[np.ndarray]:
         size = _BATCHES_PER_CHUNK * self.model.batch_size
-        shown = self.options.progress and activity and len(indices)
-        with tqdm(desc=activity, total=len(indices), unit=" images", disable=not shown, leave=False) as bar:
-            for start in range(0, len(indices), size):
-                yield (chunk := indices[start : start + size])
-                arrays.release(self.images, self.adversarial)
-                bar.update(len(chunk))
+        for start in range(0, len(indices), size):
+            yield indices[start : start + size]
+            arrays.release(self.images, self.adversarial)
 
 
 def _margins(logits: np.ndarray, labels: np.ndarray) -> np.ndarray:

@@ -1,6 +1,8 @@
 """Stages: the attacks and proofs that decide examples. Evaluation runs both through one interface."""
 
 import dataclasses
+import math
+import numbers
 from typing import NamedTuple, Protocol
 
 import numpy as np
@@ -68,6 +70,13 @@ class Intervals:
 
 PROOFS: tuple[Proof, ...] = (Intervals(),)
 """The proofs that every evaluation tries, unless the classifier allows none."""
+
+
+def proofs(seconds: float) -> tuple[Proof, ...]:
+    """The proofs of an evaluation that may spend `seconds` on branching for each open example."""
+    if isinstance(seconds, bool) or not isinstance(seconds, numbers.Real) or not 0 <= seconds < math.inf:
+        raise ValueError(f"`prove` must be the seconds for each open example, 0 or more, but is {seconds!r}.")
+    return PROOFS
 
 
 @dataclasses.dataclass(frozen=True)
