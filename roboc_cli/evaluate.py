@@ -17,7 +17,7 @@ USAGE = """Find out how robust a classifier is: certificates prove a floor, and 
   python evaluate.py --model=my_file.py:build --dataset=photos --image_size=224
   python evaluate.py --model=int8.tflite --surrogate=model.keras --dataset=photos
 
-It writes report.json, report.html and adversarial.npz. If it is stopped, the same command carries on.
+It writes report.html, report.json, examples.csv and adversarial.npz. If stopped, the same command carries on.
 """
 # The library holds these too, but importing it would load TensorFlow. A test keeps the two equal.
 SUITES = ("default", "autoattack", "paper")

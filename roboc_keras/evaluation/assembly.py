@@ -16,16 +16,12 @@ _SAMPLES = 12
 def report_of(board: Scoreboard, names: tuple[str, ...], suite: str) -> Report:
     warnings = checks.warnings(board, names)
     labels, predictions = board.labels, board.settle()
-    clean, robust = board.clean_predictions == labels, predictions == labels
     no_certificate = board.no_certificate
-    if (board.proved & ~robust).any():
+    if (board.proved & (predictions != labels)).any():
         no_certificate = "An attack broke a certified example."
-    certified = None if no_certificate else board.proved
-    proved = robust & (False if certified is None else certified)
+    proved = None if no_certificate else board.proved
     return Report(
-        clean_accuracy=float(clean.mean()),
-        robust_accuracy=float(robust.mean()),
-        certified_accuracy=None if certified is None else float(certified.mean()),
+        **figures(board.images, labels, names, board.clean_predictions, predictions, proved),
         examples=len(labels),
         norm=board.ball.name,
         epsilon=board.ball.epsilon,
@@ -38,20 +34,37 @@ def report_of(board: Scoreboard, names: tuple[str, ...], suite: str) -> Report:
         gradients=board.model.gradients,
         warnings=warnings,
         ignored_classes=tuple(names[label] for label in checks.ignored_classes(board, len(names))),
-        classes=_by_class(names, labels, clean, robust, certified),
+        class_names=names,
         adversarial=board.adversarial,
         labels=labels,
-        verdicts=np.select([proved, robust, clean], ["proved", "open", "broken"], "wrong"),
-        samples=tuple(
-            Sample(
-                index=int(index),
-                clean=as_pixels(board.images[index]).copy(),
-                label=names[labels[index]],
-                prediction=names[predictions[index]] if predictions[index] >= 0 else "NaN",
-            )
-            for index in np.flatnonzero(clean & ~robust)[:_SAMPLES]
-        ),
+        decided_by=board.decided_by,
     )
+
+
+def figures(
+    images: np.ndarray,
+    labels: np.ndarray,
+    names: tuple[str, ...],
+    predictions: np.ndarray,
+    adversarial_predictions: np.ndarray,
+    proved: np.ndarray | None,
+) -> dict[str, Any]:
+    """The fields of a report that follow from each example's outcome. `proved` is None without bounds."""
+    clean, robust = predictions == labels, adversarial_predictions == labels
+    outcomes = [np.zeros_like(robust) if proved is None else proved, robust, clean]
+    broken = np.flatnonzero(clean & ~robust)
+    # Spread out, since a dataset may be sorted by class.
+    shown = broken[np.linspace(0, len(broken) - 1, min(len(broken), _SAMPLES)).round().astype(int)]
+    return {
+        "clean_accuracy": float(clean.mean()),
+        "robust_accuracy": float(robust.mean()),
+        "certified_accuracy": None if proved is None else float(proved.mean()),
+        "classes": _by_class(names, labels, clean, robust, proved),
+        "predictions": predictions,
+        "adversarial_predictions": adversarial_predictions,
+        "verdicts": np.select(outcomes, ["proved", "open", "broken"], "wrong"),
+        "samples": tuple(Sample(int(index), as_pixels(images[index]).copy()) for index in shown),
+    }
 
 
 def _by_class(

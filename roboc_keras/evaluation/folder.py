@@ -5,7 +5,7 @@ import shutil
 from pathlib import Path
 from typing import Any, Self
 
-from roboc_keras.evaluation.report import Report
+from roboc_keras.evaluation.report import FILES, Report
 from roboc_keras.files import acquired_lock, digest
 
 # The digests say what was evaluated, wherever it is kept now, and a batch size changes only random draws.
@@ -42,7 +42,7 @@ class ReportFolder:
         try:
             if (self.path / "report.json").exists():
                 return self._matching(Report.load(self.path))
-            for name in ("adversarial.npz", "report.html"):
+            for name in FILES:
                 if (self.path / name).exists() and not self.checkpoints.exists():
                     raise ValueError(f"{self.path} already holds {name}.")
         except (ValueError, FileNotFoundError) as objection:
@@ -62,6 +62,8 @@ class ReportFolder:
         if differences:
             detail = ": " + ", ".join(differences) if report.settings else ""
             raise ValueError(f"{self.path} holds the report of another evaluation{detail}.")
+        if report.adversarial is None:
+            raise ValueError(f"The report in {self.path} has lost its adversarial.npz.")
         if report.verdicts is None:
             raise ValueError(
                 f"{self.path} holds a report of format 1. Today's evaluation chooses, checks and attacks the "

@@ -16,6 +16,7 @@ from roboc_keras.data import as_pixels
 from roboc_keras.evaluation import adaptive, assembly, autoattack, lists, paper, stages
 from roboc_keras.evaluation.journal import Journal
 from roboc_keras.evaluation.model_under_test import ModelUnderTest, gradients_of
+from roboc_keras.evaluation.progress import Progress
 from roboc_keras.evaluation.report import Report
 from roboc_keras.evaluation.results import Column, Point
 from roboc_keras.evaluation.scoreboard import Options, Scoreboard
@@ -38,6 +39,7 @@ def evaluate(
     attack_certified: bool = False,
     check_range: bool = True,
     class_names: Sequence[str] | None = None,
+    files: Sequence[str | Path] | None = None,
     progress: bool = False,
     checkpoint_dir: str | Path | None = None,
 ) -> Report:
@@ -52,7 +54,7 @@ def evaluate(
     through all of them.
 
     By default the batch holds 64 images, or as many as fit in memory. With `check_range`, a classifier that
-    does far better on another input range than [0, 1] is refused.
+    does far better on another input range than [0, 1] is refused. `files` name the images in the report.
     """
     if isinstance(images, tf.data.Dataset) and ball is None:
         labels, ball = None, labels
@@ -63,6 +65,8 @@ def evaluate(
     require_count("seed", seed, least=0)
     proofs = stages.proofs(prove)
     images, labels = checked(images, labels, allow_uint8=True)
+    if files is not None and len(files) != len(images):
+        raise ValueError(f"There are {len(images)} images, but {len(files)} `files`.")
     threats.require_pixel_units(balls[-1], images.shape[1:])
     classifier = adapters.adapt(classifier, images.shape[1:])
     require_classes(classifier, images.shape[1:], labels)
@@ -76,31 +80,38 @@ def evaluate(
     journal = Journal(checkpoint_dir)
     started = journal.clock()
     model = ModelUnderTest(classifier, probe, batch_size, prune=suite in lists.SUITES)
-    options = Options(seed, attack_certified, progress, journal, proofs)
+    parts = len(threats.BUDGETS if suite == "paper" else balls)
+    options = Options(seed, attack_certified, Progress(progress, parts, clock=journal.clock), journal, proofs)
 
     def board_for(ball: Ball) -> Scoreboard:
+        options.progress.next_part()
         return Scoreboard(model, images, labels, ball, options)
 
     columns: tuple[Column, ...] = ()
     curve, board = [], None
-    for ball, plan in zip(balls, plans, strict=True):
-        board, smaller = board_for(ball), board
-        if smaller is not None:
-            board.inherit(smaller)
-            del smaller
-        if suite == "paper":
-            columns = paper.columns(board, board_for)
-        elif suite in lists.SUITES:
-            (adaptive.default if suite == "default" else autoattack.autoattack)(board)
-        for attack in plan:
-            board.attack(attack)
-        board.finish_proofs()
-        title = suite if suite in lists.SUITES else ",".join(attack.name for attack in plan)
-        report = assembly.report_of(board, names, title)
-        curve.append(Point(ball.epsilon, report.robust_accuracy, report.certified_accuracy))
-    seconds = journal.clock() - started
+    with options.progress:
+        for ball, plan in zip(balls, plans, strict=True):
+            board, smaller = board_for(ball), board
+            if smaller is not None:
+                board.inherit(smaller)
+                del smaller
+            if suite == "paper":
+                columns = paper.columns(board, board_for)
+            elif suite in lists.SUITES:
+                (adaptive.default if suite == "default" else autoattack.autoattack)(board)
+            for attack in plan:
+                board.attack(attack)
+            board.finish_proofs()
+            title = suite if suite in lists.SUITES else ",".join(attack.name for attack in plan)
+            report = assembly.report_of(board, names, title)
+            curve.append(Point(ball.epsilon, report.robust_accuracy, report.certified_accuracy))
     return dataclasses.replace(
-        report, seconds=seconds, columns=columns, curve=tuple(curve if balls[1:] else ())
+        report,
+        seconds=journal.clock() - started,
+        columns=columns,
+        curve=tuple(curve if balls[1:] else ()),
+        files=None if files is None else np.array(list(map(str, files))),
+        prove=float(prove),
     )
 
 

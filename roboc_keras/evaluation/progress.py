@@ -1,20 +1,106 @@
-"""What the user sees while the stages run."""
+"""One bar for a whole evaluation, with the time that is left."""
 
 import contextlib
+import sys
+import time
 from collections.abc import Callable, Iterator
+from typing import Any, Self
+
+_SECONDS_BETWEEN_LINES = 5
+"""Where standard error is no terminal, every redrawing of the bar stays in the log."""
 
 
 class Progress:
-    """A bar on standard error for each stage, or nothing unless `shown`."""
+    """A context manager for a bar on standard error, which draws nothing unless `shown`.
 
-    def __init__(self, shown: bool) -> None:
-        self.shown = shown
+    Work is counted in passes of one image through the model: a query is one, and a gradient step two. The
+    stages so far give the seconds per pass. An evaluation has `parts`, one for each ball, and each is taken
+    to last as long as the present one. `final_passes` follow the last.
 
-    @contextlib.contextmanager
-    def stage(self, name: str, examples: int) -> Iterator[Callable[[int], object]]:
-        """Gives a function to call with the number of further examples that the stage has finished."""
+    Attributes:
+        reserved: Gives the seconds that this part will spend besides its passes, as on branching.
+    """
+
+    def __init__(
+        self,
+        shown: bool,
+        parts: int = 1,
+        final_passes: float = 0,
+        clock: Callable[[], float] = time.perf_counter,
+    ) -> None:
+        self._shown, self._later_parts, self._final_passes, self._clock = shown, parts, final_passes, clock
+        self._started = self._part_started = clock()
+        self._expected = self._timed_passes = self._timed_seconds = 0.0
+        self._bar: Any = None
+        self.reserved: Callable[[], float] = float
+
+    def __enter__(self) -> Self:
         from tqdm import tqdm
 
-        hidden = not (self.shown and examples)
-        with tqdm(desc=name, total=examples, unit=" images", disable=hidden, leave=False) as bar:
-            yield bar.update
+        if self._shown:
+            self._bar = tqdm(
+                total=1,
+                bar_format="{percentage:3.0f}%|{bar:20}| {elapsed}{desc}",
+                mininterval=0.1 if sys.stderr.isatty() else _SECONDS_BETWEEN_LINES,
+                miniters=0,
+                leave=False,
+            )
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        if self._bar is not None:
+            self._bar.close()
+
+    def next_part(self) -> None:
+        self._later_parts = max(self._later_parts - 1, 0)
+        self._part_started, self._expected, self.reserved = self._clock(), 0, float
+
+    def expect(self, passes: float) -> None:
+        """About so many passes remain in this part, with those of the stage that starts next."""
+        self._expected = passes
+
+    def finish_parts(self) -> None:
+        """Only the `final_passes` remain."""
+        self.next_part()
+        self._expected, self._final_passes = self._final_passes, 0
+
+    def seconds_left(self) -> float | None:
+        """None until some passes have been timed."""
+        if not self._timed_passes:
+            return None
+        rate = self._timed_seconds / self._timed_passes
+        in_part = rate * self._expected + self.reserved()
+        whole_part = self._clock() - self._part_started + in_part
+        return in_part + self._later_parts * whole_part + rate * self._final_passes
+
+    @contextlib.contextmanager
+    def stage(self, name: str, examples: int, passes: float = 0) -> Iterator[Callable[[int], None]]:
+        """Gives a function to call with the number of further examples that the stage has finished.
+
+        `passes` are those for each example, or 0 if the stage does not count its work in them.
+        """
+        done, last = 0, self._clock()
+        self._expected = max(self._expected, examples * passes)
+
+        def advance(count: int) -> None:
+            nonlocal done, last
+            done, seconds, last = done + count, self._clock() - last, self._clock()
+            if count and passes:
+                self._timed_passes += count * passes
+                self._timed_seconds += seconds
+                self._expected = max(self._expected - count * passes, 0)
+            self._draw(f"{name} {done:,}/{examples:,}")
+
+        if examples:
+            advance(0)
+        yield advance
+
+    def _draw(self, activity: str) -> None:
+        if self._bar is None:
+            return
+        spent, left = self._clock() - self._started, self.seconds_left()
+        estimate = "" if left is None else f", about {self._bar.format_interval(left)} left"
+        self._bar.set_description_str(f"{estimate}: {activity}", refresh=False)
+        share = 0 if left is None else min(spent / (spent + left), 0.99)
+        # The bar waits, and does not go back, when more work turns up.
+        self._bar.update(max(share - self._bar.n, 0))

@@ -59,13 +59,38 @@ class Point:
 
 
 @dataclass(frozen=True)
+class Difference:
+    """One accuracy of two models on the same examples.
+
+    `low` and `high` are the paired 95% interval of `accuracy - other_accuracy`. `wins` counts the examples
+    that only this model gets right, and `losses` those that only the other does.
+    """
+
+    name: str
+    accuracy: Share
+    other_accuracy: Share
+    low: float
+    high: float
+    wins: int
+    losses: int
+
+
+@dataclass(frozen=True)
+class Comparison:
+    """How a model fares against another `model`, which was evaluated at `epsilon` and drew `warnings`."""
+
+    model: str
+    epsilon: float
+    differences: tuple[Difference, ...]
+    warnings: tuple[str, ...]
+
+
+@dataclass(frozen=True)
 class Sample:
-    """A broken example for the page, with the names of its true and its predicted class."""
+    """A broken example for the page."""
 
     index: int
     clean: np.ndarray
-    label: str
-    prediction: str
 
 
 @dataclass(frozen=True, repr=False)
@@ -75,6 +100,9 @@ class Results:
     Accuracies are fractions. `robust_accuracy` is the classifier's accuracy on `adversarial`, which is
     float32 in the shape of the images, and memory-mapped if it is large. `upper_bound` is true where no
     gradient-free attack ran. Where `certified_accuracy` is None, `no_certificate` says why.
+
+    The arrays have a row for each example. One that an older format did not keep is None, and so is
+    `adversarial` in a report that was loaded without its `adversarial.npz`.
     """
 
     clean_accuracy: Share
@@ -91,10 +119,20 @@ class Results:
     stages: tuple[StageResult, ...]
     warnings: tuple[str, ...]
     classes: Annotated[tuple[ClassFigures, ...], msgspec.Meta(min_length=1)]
-    adversarial: np.ndarray = field(compare=False)
-    labels: np.ndarray = field(compare=False)
-    verdicts: np.ndarray | None = field(compare=False)
-    """Each example's `Verdict`. None in a report that was first written in format 1, which kept none."""
+    adversarial: np.ndarray | None = field(default=None, compare=False)
+    labels: np.ndarray | None = field(default=None, compare=False)
+    verdicts: np.ndarray | None = field(default=None, compare=False)
+    """Each example's `Verdict`."""
+    predictions: np.ndarray | None = field(default=None, compare=False)
+    """The class that each clean image gets, or -1 where the classifier returns NaN."""
+    adversarial_predictions: np.ndarray | None = field(default=None, compare=False)
+    decided_by: np.ndarray | None = field(default=None, compare=False)
+    """The index in `stages` of the stage that proved or broke each example, or -1."""
+    files: np.ndarray | None = field(default=None, compare=False)
+    proved_radii: np.ndarray | None = field(default=None, compare=False)
+    """The largest ε at which each example was proved, or 0. None without `radii`, or without certificates."""
+    broken_radii: np.ndarray | None = field(default=None, compare=False)
+    """The smallest ε at which each example was broken: 0 if it is wrong, and infinite if none was found."""
     samples: tuple[Sample, ...] = field(default=(), compare=False)
     columns: tuple[Column, ...] = ()
     curve: tuple[Point, ...] = ()
@@ -107,6 +145,16 @@ class Results:
     """How many of the examples are copies of images in the dataset's training split."""
     gradients: Gradients = "own"
     """Whose gradients the attacks followed: the model's, a surrogate's, or none."""
+    class_names: tuple[str, ...] | None = None
+    """A name for each of the classifier's outputs."""
+    prove: float = 0.0
+    """The seconds of branching that each open example was given."""
+    comparison: Comparison | None = None
+
+    @property
+    def exact(self) -> bool:
+        """Whether no example is open, so that `robust_accuracy` is the true accuracy under attack."""
+        return self.robust_accuracy == (self.certified_accuracy or 0)
 
     @property
     def attacks(self) -> tuple[StageResult, ...]:
@@ -121,3 +169,11 @@ class Results:
     @property
     def balanced_robust_accuracy(self) -> float:
         return statistics.fmean(row.robust_accuracy for row in self.classes)
+
+    def names_of(self, classes: np.ndarray) -> list[str]:
+        """The names of labels or predictions."""
+        if self.class_names is not None:
+            return np.array([*self.class_names, "NaN"], object)[classes].tolist()
+        # Formats 1 and 2 named only the classes that occur among the labels, and kept no predictions.
+        assert self.labels is not None
+        return [self.classes[row].name for row in np.searchsorted(np.unique(self.labels), classes)]

@@ -26,7 +26,7 @@ _BATCHES_PER_CHUNK = 4
 class Options:
     seed: int
     attack_certified: bool
-    progress: bool
+    progress: Progress
     journal: Journal
     proofs: Sequence[Proof]
 
@@ -60,7 +60,7 @@ class Scoreboard:
         self.clean_margins = self.margins.copy()
         self.results: list[StageResult] = []
         self.attacks: list[tuple[Attack, StageResult]] = []
-        self.progress = Progress(options.progress)
+        self.progress = options.progress
         self.no_certificate = model.obstacle()
         self._waiting = [] if self.no_certificate else sorted(options.proofs, key=lambda p: p.after_attacks)
         self._identity = self._model_identity() if options.journal.folder else None

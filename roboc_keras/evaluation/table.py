@@ -1,113 +1,99 @@
-"""A report as text for the terminal, and the number formats it shares with the page."""
+"""A report as text for the terminal: the answer first, and how it was found last."""
 
-import statistics
 import textwrap
 from collections.abc import Sequence
 
 from tabulate import tabulate
 
+from roboc_keras.evaluation import summary
 from roboc_keras.evaluation.results import Results
+from roboc_keras.evaluation.summary import epsilon_text, interval_text, percent, points
 
-UPPER_BOUND = "upper bound: no gradient-free attack ran"
-GRADIENTS = {"own": "", "surrogate": "gradients from a surrogate", "none": "gradient-free attacks only"}
+_WIDTH = 100
 
 
 def render(report: Results) -> str:
+    counts = ", ".join(f"{count:,} {verdict}" for verdict, count in summary.verdict_counts(report).items())
     blocks = [
-        "\n".join(filter(None, [conditions(report), scored_images(report)])),
+        _lines(f"Accuracy under attack at {summary.threat(report)}: {summary.bracket(report)}", counts),
         _aligned(
-            ["Stage", "Budget", "Examples", "Broken", "Proved", "Accuracy", "Seconds"],
+            ["", "Accuracy", "95% interval", "Mean over classes", ""],
             [
-                [
-                    s.name,
-                    s.budget,
-                    f"{s.attacked:,}",
-                    f"{s.broken:,}",
-                    f"{s.proved:,}" if s.kind == "proof" else "",
-                    percent(s.robust_accuracy),
-                    f"{s.seconds:.1f}",
-                ]
-                for s in report.stages
+                [name, percent(accuracy), interval_text(accuracy, report.examples), percent(balanced), note]
+                for name, accuracy, balanced, note in summary.headlines(report)
             ],
         ),
+        _lines(*summary.about_classes(report)),
+        _lines(f"No certificate: {report.no_certificate}") if report.no_certificate else "",
+        *(_lines(f"Warning: {warning}") for warning in report.warnings),
+        *_comparison(report),
         _aligned(
             ["Epsilon", "Robust", "Certified"],
             [
-                [f"{p.epsilon:.4g}", percent(p.robust_accuracy), percent(p.certified_accuracy)]
-                for p in report.curve
+                [
+                    epsilon_text(point.epsilon),
+                    percent(point.robust_accuracy),
+                    percent(point.certified_accuracy),
+                ]
+                for point in summary.curve(report)
             ],
         ),
         _paper_row(report),
-        _aligned(
-            ["", "Accuracy", "95% interval", "Balanced", ""],
-            [
-                [name, percent(accuracy), interval_text(accuracy, report.examples), percent(balanced), note]
-                for name, accuracy, balanced, note in headlines(report)
-            ],
-        ),
-        textwrap.fill(f"No certificate: {report.no_certificate}", 100) if report.no_certificate else "",
-        *(textwrap.fill(f"Warning: {warning}", 100) for warning in report.warnings),
+        _stages(report),
+        _lines(summary.conditions(report), summary.scored_images(report)),
     ]
     return "\n\n".join(filter(None, blocks))
 
 
-def headlines(report: Results) -> list[tuple[str, float | None, float | None, str]]:
-    """Each figure's name, its value, its mean over the classes, and what must be said beside it."""
-
-    def note(*remarks: str) -> str:
-        count = len(report.ignored_classes)
-        ignores = f"ignores {count} of {len(report.classes)} classes" if count else ""
-        text = "; ".join(filter(None, [ignores, *remarks]))
-        return text and f"({text})"
-
-    weaknesses = (GRADIENTS[report.gradients], UPPER_BOUND if report.upper_bound else "")
-    floors = [row.certified_accuracy for row in report.classes if row.certified_accuracy is not None]
-    floor = statistics.fmean(floors) if floors else None
-    return [
-        ("Clean", report.clean_accuracy, report.balanced_clean_accuracy, note()),
-        ("Robust", report.robust_accuracy, report.balanced_robust_accuracy, note(*weaknesses)),
-        ("Certified", report.certified_accuracy, floor, note() if floors else ""),
+def _comparison(report: Results) -> list[str]:
+    if report.comparison is None:
+        return []
+    rows = [
+        [
+            row.name.capitalize(),
+            percent(row.accuracy),
+            percent(row.other_accuracy),
+            points(row.accuracy - row.other_accuracy),
+            f"{points(row.low)} to {points(row.high)}",
+        ]
+        for row in report.comparison.differences
     ]
-
-
-def scored_images(report: Results) -> str:
-    copies = "" if report.copies is None else f", copies of training images: {report.copies:,}"
-    return f"Split: {report.split}{copies}" if report.split else ""
-
-
-def conditions(report: Results) -> str:
-    return (
-        f"{report.norm.capitalize()} epsilon {report.epsilon:.4g}, {report.examples:,} examples, "
-        f"attacks: {report.suite}, seed {report.seed}, {report.seconds:.1f} s"
-    )
-
-
-def percent(fraction: float | None) -> str:
-    return "-" if fraction is None else f"{fraction:.2%}"
-
-
-def interval(accuracy: float, examples: int) -> tuple[float, float]:
-    """Wilson's 95% interval for the accuracy on the population that the examples were drawn from."""
-    from scipy import stats
-
-    low, high = stats.binomtest(round(accuracy * examples), examples).proportion_ci(method="wilson")
-    return float(low), float(high)
-
-
-def interval_text(accuracy: float | None, examples: int) -> str:
-    return "" if accuracy is None else "{:.1%} to {:.1%}".format(*interval(accuracy, examples))
+    return [
+        _lines(summary.about_comparison(report)),
+        _aligned(["", "This model", "The other", "Difference", "Paired 95% interval"], rows),
+        *(_lines(f"Warning about the other model: {warning}") for warning in report.comparison.warnings),
+    ]
 
 
 def _paper_row(report: Results) -> str:
     if not report.columns:
         return ""
     return _aligned(
-        ["", *(f"{column.norm.capitalize()} {column.epsilon:.3g}" for column in report.columns)],
+        ["", *(f"{column.norm.capitalize()} {epsilon_text(column.epsilon)}" for column in report.columns)],
         [
             ["clean", *(column.name for column in report.columns)],
             [percent(report.clean_accuracy), *(percent(column.accuracy) for column in report.columns)],
         ],
     )
+
+
+def _stages(report: Results) -> str:
+    rows = [
+        [
+            stage.name,
+            stage.budget,
+            f"{stage.examples:,}",
+            f"{stage.broken:,}",
+            f"{stage.proved:,}" if stage.kind == "proof" else "",
+            f"{stage.seconds:.1f}",
+        ]
+        for stage in summary.folded_stages(report)
+    ]
+    return _aligned(["Stage", "Budget", "Examples", "Broken", "Proved", "Seconds"], rows)
+
+
+def _lines(*sentences: str) -> str:
+    return "\n".join(textwrap.fill(sentence, _WIDTH) for sentence in sentences if sentence)
 
 
 def _aligned(header: Sequence[str], rows: Sequence[Sequence[str]]) -> str:

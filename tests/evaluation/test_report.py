@@ -8,7 +8,8 @@ import numpy as np
 import pytest
 
 import roboc_keras as rk
-from roboc_keras.evaluation import page, table
+from roboc_keras.evaluation import page, uncertainty
+from roboc_keras.evaluation.report import FILES
 from tests.evaluation.support import examples, linear, truly_robust
 
 STORED = Path(__file__).parents[1] / "stored"
@@ -38,13 +39,13 @@ class Page(HTMLParser):
 
 def test_the_headline_can_be_recomputed_from_the_files(report, bounded, tmp_path):
     report.save(tmp_path)
-    assert {path.name for path in tmp_path.iterdir()} == {"report.json", "report.html", "adversarial.npz"}
+    assert {path.name for path in tmp_path.iterdir()} == set(FILES)
     content = json.loads((tmp_path / "report.json").read_bytes())
     with np.load(tmp_path / "adversarial.npz") as arrays:
         assert (
             np.mean(np.argmax(bounded(arrays["images"]), 1) == arrays["labels"]) == content["robust_accuracy"]
         )
-    fixed = {"examples": 60, "norm": "linf", "epsilon": 0.02, "seed": 0, "warnings": [], "format_version": 2}
+    fixed = {"examples": 60, "norm": "linf", "epsilon": 0.02, "seed": 0, "warnings": [], "format_version": 3}
     assert fixed.items() <= content.items() and {"clean_accuracy", "certified_accuracy"} <= set(content)
     assert {"name", "robust_accuracy", "seconds"} <= set(content["attacks"][0])
     for kind in ("clean", "robust"):
@@ -81,7 +82,7 @@ def test_a_failed_save_keeps_the_old_report(report, tmp_path, monkeypatch):
 @pytest.mark.parametrize(("hits", "count"), [(0, 10), (10, 10), (182, 200), (1, 1), (4835, 10_000)])
 def test_the_interval_is_wilsons(hits, count):
     z, share = 1.959964, hits / count
-    for end in (interval := table.interval(share, count)):
+    for end in (interval := uncertainty.interval(share, count)):
         assert abs(share - end) == pytest.approx(z * np.sqrt(end * (1 - end) / count), abs=1e-6)
     assert interval[0] < interval[1]
 
@@ -103,7 +104,7 @@ def test_the_stored_report_opens(tmp_path, version, split, copies):
 
 @pytest.mark.parametrize(
     ("content", "message"),
-    [('{"format_version": 3}', "Upgrade"), ("[]", "not written by"), ("{", "not written by")],
+    [('{"format_version": 4}', "Upgrade"), ("[]", "not written by"), ("{", "not written by")],
 )
 def test_other_files_are_refused(tmp_path, content, message):
     (tmp_path / "report.json").write_text(content)

@@ -122,7 +122,7 @@ def test_a_model_knows_its_threat_and_training_images_wherever_they_lie(command,
     report = rk.Report.load("out")
     assert (report.norm, report.epsilon, report.examples) == ("l2", 0.07, len(dataset.test))
     said = command("--model=m.keras", "--dataset=new", "--norm=Linf")
-    assert "Linf epsilon 0.03137, 60 examples" in said and "Split: all images" in said
+    assert "Linf epsilon 8/255, 60 examples" in said and "Split: all images" in said
 
 
 def test_a_folder_too_small_to_hold_images_back_says_so(command):
