@@ -8,8 +8,9 @@ import pytest
 
 import roboc_keras as rk
 from roboc_keras.runs import Observer, Run, read_config, timing, validation
+from roboc_keras.runs.job import Material
 from roboc_keras.runs.splits import TrainingSet
-from roboc_keras.training import balance
+from roboc_keras.training import ShiftAndFlip, balance
 from tests.runs_support import weights_in
 
 SIZES = [300, 60, 12]
@@ -74,7 +75,7 @@ def test_a_model_that_ignores_classes_is_found_out(uneven):
     sample = job.images.sample(100)
     direction = np.random.default_rng(0).normal(size=projection.kernel.shape[0])
     projection.set_weights([np.outer(direction, centers[:, 0] - centers[:, 1]), -centers[:, 2]])
-    margins = job.validator.logits(sample.images)[:, 0]
+    margins = job.validator.logits(sample)[:, 0]
     projection.bias.assign_sub(np.median(margins) / 100 * (centers[:, 0] - centers[:, 1]))
     assert job.ignored_classes(step=1) == [2]
 
@@ -90,6 +91,23 @@ def test_every_class_is_trained_and_validated(seed):
     assert sorted([*whole[np.arange(len(whole))].ravel(), *whole.validation.images.ravel()]) == list(
         images.ravel()
     )
+
+
+def test_large_images_are_reduced_before_their_augmentation_is_chosen(tmp_path, monkeypatch):
+    def halved(wanted, images, labels):
+        assert (wanted.padding, images.shape) == (4, (18, 65, 65, 1))
+        return ShiftAndFlip(2, wanted.flip)
+
+    monkeypatch.setattr("roboc_keras.runs.job.safe_moves", halved)
+    images = np.random.default_rng(0).integers(256, size=(22, 260, 260), dtype=np.uint8)
+    np.savez(
+        tmp_path / "large.npz",
+        x_train=images[:20],
+        y_train=np.arange(20) % 2,
+        x_test=images[20:],
+        y_test=[0, 1],
+    )
+    assert Material({"dataset": tmp_path / "large.npz"}).safe_moves(ShiftAndFlip(16)) == ShiftAndFlip(8)
 
 
 def test_too_few_images_are_refused_before_training():

@@ -12,8 +12,9 @@ import pytest
 import tensorflow as tf
 
 import roboc_keras as rk
-from roboc_keras import provenance
+from roboc_keras import calibration, provenance
 from roboc_keras.runs import Observer, Run, checkpoints, read_config, validation
+from roboc_keras.runs.job import Material
 from roboc_keras.runs.splits import TrainingSet
 from tests.runs_support import tiny_job, weights_in
 
@@ -265,11 +266,30 @@ def test_a_model_that_withstands_only_one_step_is_found_out():
     assert validation.evasion(evading, "linf", 0.2) is None  # Too few images to tell.
 
 
-def test_the_model_carries_its_threat_and_its_data(unbroken):
-    record = provenance.of(keras.saving.load_model(unbroken / "model.keras"))
+def test_the_model_carries_its_threat_and_its_data(job, unbroken):
+    model = keras.saving.load_model(unbroken / "model.keras")
+    record, split = provenance.of(model), Material(job).images.validation
     assert (record.norm, record.epsilon) == ("linf", 0.1)
     assert record.sketch is not None
-    assert record.temperature != 1
+    fitted = calibration.fit_temperature(model(rk.data.as_pixels(split.images)), split.labels)
+    assert record.temperature == pytest.approx(fitted, rel=1e-3)
+
+
+def test_choices_may_be_paths_numpy_numbers_or_none(job, stopped):
+    loose = {name: Path(job[name]) for name in ("dataset", "model")} | {"epochs": np.int64(3), "seed": None}
+    assert Run(job | loose).folder.path == Run(job).folder.path
+    with pytest.raises(KeyboardInterrupt):
+        Run(job | loose, stopped).train(observer=(observer := Interrupter(step=7)))
+    assert observer.steps == [7]
+    with pytest.raises(ValueError, match="Say what to train on"):
+        Run({"epochs": 1})
+
+
+def test_a_model_is_read_once_for_itself_and_once_for_the_trainer(job, monkeypatch):
+    reads, read = [], rk.adapters.load_keras
+    monkeypatch.setattr(rk.adapters, "load_keras", lambda path: reads.append(path) or read(path))
+    Run(job)
+    assert len(reads) == 2
 
 
 def test_a_run_never_ends_worse_than_the_model_it_started_from(job, unbroken, tmp_path, scripted):

@@ -18,10 +18,9 @@ _RAMP_STEPS_PER_EPSILON = 500
 
 def build_classifier(settings: Settings, dataset: Dataset) -> keras.Model:
     """A fresh classifier; the same seed gives the same weights."""
-    keras.utils.set_random_seed(settings.seed)
-    head = METHODS[settings.method].head(dataset.classes, settings.scale, class_names=dataset.class_names)
+    head = build_head(settings, dataset)
     if (model := own_models.load(settings.model, settings.preprocess)) is not None:
-        return own_models.with_head(model, head)
+        return own_models.with_head(model, head)[0]
     height, width, channels = dataset.image_shape
     shape = (height, width, channels)
     if settings.model == "wide_cnn":
@@ -34,6 +33,12 @@ def build_classifier(settings: Settings, dataset: Dataset) -> keras.Model:
         return models.small_cnn(shape, head=head, for_bounds=settings.recipe == "fast")
     depth = int(settings.model.removeprefix("resnet"))
     return models.resnet32(shape, depth=depth, head=head, relu=settings.relu)
+
+
+def build_head(settings: Settings, dataset: Dataset) -> keras.Layer:
+    """The method's head. It also seeds Keras, for the layers that are made next."""
+    keras.utils.set_random_seed(settings.seed)
+    return METHODS[settings.method].head(dataset.classes, settings.scale, class_names=dataset.class_names)
 
 
 def build_trainer(

@@ -2,7 +2,7 @@
 
 import re
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import keras
 import numpy as np
@@ -14,6 +14,9 @@ from roboc_keras.recipes.choice import OUR_NETWORKS
 
 _DEEPEST_FOR_BOUNDS = 8
 _IMAGENET_RESNETS = ("resnet18", "resnet34", "resnet50", "resnet101", "resnet152")
+
+Projection = Literal["old head", "untrained"]
+"""What the Dense layer holds that `with_head` puts under fixed centres."""
 
 
 def load(model: str | None, preprocess: Any = None) -> keras.Model | None:
@@ -40,34 +43,44 @@ def suits_bounds(model: keras.Model) -> bool:
     return shallow and bounds.obstacle(model) is None
 
 
-def with_head(model: keras.Model, head: keras.Layer) -> keras.Model:
-    """`model` if its own head will do for `head`, and otherwise its features under one like `head`."""
+def with_head(model: keras.Model, head: keras.Layer) -> tuple[keras.Model, Projection | None]:
+    """`model` if its own head will do for `head`, and otherwise its features under one like `head`.
+
+    The second result is None unless the model was given new fixed centres, and so needs `fit_projection`.
+    """
     found = parts.cut(model)
     fits = found is not None and found.head.kernel.shape[-1] == head.units
     if isinstance(head, CenterDense):
         if found is not None and fits and isinstance(found.head, type(head)):
-            return model
-        return heads.with_orthogonal_head(
+            return model, None
+        swapped = heads.with_orthogonal_head(
             model, head.units, scale=head.scale, class_names=head.class_names, kind=type(head)
         )
-    if fits or (found is None and model.output_shape[1:] == (head.units,)):
-        return model
+        return swapped, "old head" if found and has_classes(model, head.units) else "untrained"
+    if fits or (found is None and has_classes(model, head.units)):
+        return model, None
     body = found.encoder() if found else model
-    return keras.Model(body.inputs[0], head(parts.pooled(body.outputs[0])), name=model.name)
+    return keras.Model(body.inputs[0], head(parts.pooled(body.outputs[0])), name=model.name), None
 
 
-def fit_projection(classifier: keras.Model, features: np.ndarray, labels: np.ndarray, keep: bool) -> None:
+def has_classes(model: keras.Model, classes: int) -> bool:
+    return getattr(model, "output_shape", ())[1:] == (classes,)
+
+
+def fit_projection(
+    classifier: keras.Model, features: np.ndarray, labels: np.ndarray, holds: Projection
+) -> None:
     """Set the Dense layer that `with_head` put under fixed centres, so that its outputs start near them.
 
     Otherwise the first steps would wreck the layers beneath to get there. `features` are that layer's inputs.
-    With `keep` the layer holds the model's old head, and is only scaled, which changes no prediction.
+    A layer that holds the model's old head is only scaled, which changes no prediction.
     """
     projection, centers = classifier.layers[-2], classifier.layers[-1].kernel.numpy()
     weights = np.vstack(projection.get_weights()).astype(np.float64)
     rows = np.c_[features, np.ones(len(features))].astype(np.float64)
     importance = 1 / np.bincount(labels)[labels, None]
     targets = centers.T[labels]
-    if keep:
+    if holds == "old head":
         outputs = rows @ weights
         best = np.sum(importance * outputs * targets) / max(np.sum(importance * outputs**2), 1e-30)
         weights *= max(best, 1.0)

@@ -1,5 +1,6 @@
 """All that a run works on, made from its settings: the data, the networks, the trainer and the validator."""
 
+import math
 from dataclasses import replace
 from functools import cached_property
 from typing import Any, Self
@@ -9,16 +10,16 @@ import numpy as np
 import tensorflow as tf
 
 from roboc_keras import adapters, calibration, data, forward, heads, inputs, provenance, recipes
-from roboc_keras.heads import parts
-from roboc_keras.layers import CenterDense
 from roboc_keras.recipes import Settings, own_models
+from roboc_keras.recipes.assembly import build_head
 from roboc_keras.recipes.schedule import Schedule
 from roboc_keras.runs.splits import TrainingSet
-from roboc_keras.runs.validation import STEPS_TO_LEAVE_CHANCE, Validator, collapse, outputs
+from roboc_keras.runs.validation import STEPS_TO_LEAVE_CHANCE, Validator, collapse, in_chunks, outputs
 from roboc_keras.training import ShiftAndFlip
 from roboc_keras.training.safe_moves import safe_moves
 
 _EVIDENCE_IMAGES = 1000
+_EVIDENCE_SIDE = 64
 _EVIDENCE_VALUES = 2**26
 _EVIDENCE_CLASSES = 50
 _PROBED_IMAGES = 256
@@ -36,9 +37,16 @@ class Material:
         self.images = TrainingSet(self.dataset, named.get("train_examples"), by_class=self.by_content)
 
     def safe_moves(self, wanted: ShiftAndFlip) -> ShiftAndFlip:
-        count = min(_EVIDENCE_IMAGES, _EVIDENCE_VALUES // self.images[np.arange(1)].size)
+        """The part of `wanted` that changes no class, judged on a sample. Large images are reduced first."""
+        factor = max(min(self.dataset.image_shape[:2]) // _EVIDENCE_SIDE, 1)
+        fitting = _EVIDENCE_VALUES * factor**2 // math.prod(self.dataset.image_shape)
+        count = min(_EVIDENCE_IMAGES, self.images.largest_sample, fitting)
         sample = self.images.sample(count, min(_EVIDENCE_CLASSES, max(count // 20, 2)))
-        return safe_moves(wanted, data.as_pixels(sample.images), sample.labels)
+        reduced = in_chunks(lambda pixels, _: tf.nn.avg_pool2d(pixels, factor, factor, "VALID"), sample)
+        safe = safe_moves(
+            ShiftAndFlip(math.ceil(wanted.padding / factor), wanted.flip), reduced, sample.labels
+        )
+        return ShiftAndFlip(min(safe.padding * factor, wanted.padding), safe.flip)
 
     def _load(self, named: dict[str, Any]) -> data.Dataset:
         """The data, at the size and channels and with the class order of the user's model if there is one."""
@@ -70,10 +78,14 @@ class Job:
         self.images, self.strategy = material.images, strategy
         self.schedule = Schedule(settings, len(self.images))
         # Validated, saved and exported in place of the distributed model, whose variables need every worker.
-        self.snapshot = recipes.build_classifier(settings, material.dataset)
+        self.snapshot, self._projection = (
+            (recipes.build_classifier(settings, material.dataset), None)
+            if material.model is None
+            else own_models.with_head(material.model, build_head(settings, material.dataset))
+        )
         first = self.images[np.arange(1)]
         inputs.checked(first, self.images.labels.max()[None], self.snapshot, allow_uint8=True)
-        with strategy.scope():
+        with strategy.scope():  # Its variables must be made here, so a user's model is loaded again.
             classifier = recipes.build_classifier(settings, material.dataset)
             self.trainer = recipes.build_trainer(
                 settings, classifier, self.schedule.total_steps, precision, self.images.class_counts.tolist()
@@ -108,34 +120,34 @@ class Job:
         return Validator(self.snapshot, self.images.validation, bounded, max(self.settings.batch_size, 2))
 
     def check_own_model(self) -> None:
-        """Stop if the user's model plainly takes another range of pixels."""
-        model, probe = self.material.model, self.images.sample(_PROBED_IMAGES)
+        """Check our fast form of a user's model against Keras, and stop if it takes another input range."""
+        if (model := self.material.model) is None:
+            return
+        probe = self.images.sample(_PROBED_IMAGES)
         for classifier in (self.snapshot, self.trainer.classifier):
             forward.agrees(classifier, probe.images)
-        if self._own_model_has_the_classes():
+        if own_models.has_classes(model, self.material.dataset.classes):
             adapters.require_input_range(model, probe.images, probe.labels)
 
     def start_new_head(self) -> None:
         """If the user's model was given fixed centres, bring its features near them."""
-        found, head = parts.cut(self.material.model), self.snapshot.layers[-1]
-        has_classes = found is not None and self._own_model_has_the_classes()
-        if isinstance(head, CenterDense) and not (
-            found and has_classes and isinstance(found.head, type(head))
-        ):
+        if self._projection:
             sample = self.images.sample(_FITTED_IMAGES)
             beneath = keras.Model(self.snapshot.inputs[0], self.snapshot.layers[-2].input)
-            features = outputs(beneath, sample.images, self.validator.batch_size)
-            own_models.fit_projection(self.snapshot, features, sample.labels, keep=has_classes)
+            features = outputs(beneath, sample, self.validator.batch_size)
+            own_models.fit_projection(self.snapshot, features, sample.labels, self._projection)
             self.trainer.classifier.set_weights(self.snapshot.get_weights())
 
-    def record_provenance(self) -> None:
-        """Let the snapshot, with its present weights, carry what evaluation and serving need to know."""
+    def record_provenance(self, temperature: float | None) -> None:
+        """Let the snapshot carry what evaluation and serving need. Older runs noted no `temperature`."""
         split, dataset = self.images.validation, self.material.dataset
+        if temperature is None:
+            temperature = calibration.fit_temperature(self.validator.logits(split), split.labels)
         record = provenance.Provenance(
             norm=self.settings.norm,
             epsilon=self.settings.epsilon,
             class_names=dataset.class_names,
-            temperature=calibration.fit_temperature(self.validator.logits(split.images), split.labels),
+            temperature=temperature,
             sketch=dataset.sketch if self.material.by_content else None,
         )
         provenance.attach(self.snapshot, record)
@@ -143,10 +155,7 @@ class Job:
     def ignored_classes(self, step: int) -> list[int]:
         """The classes that the snapshot gives to none of an even sample of its own training images."""
         sample = self.images.sample(max(1000, 10 * self.material.dataset.classes))
-        predicted = np.unique(self.validator.logits(sample.images).argmax(axis=1))
+        predicted = np.unique(self.validator.logits(sample).argmax(axis=1))
         if len(predicted) == 1 and step >= STEPS_TO_LEAVE_CHANCE:
             raise collapse(step)
         return np.setdiff1d(sample.labels, predicted).tolist()
-
-    def _own_model_has_the_classes(self) -> bool:
-        return getattr(self.material.model, "output_shape", ())[1:] == (self.material.dataset.classes,)

@@ -64,6 +64,7 @@ class Run:
         strategy: str = "auto",
         precision: str | None = None,
     ):
+        choices = _plain(choices)
         self.cluster = Cluster(hardware.strategy(strategy))
         self.precision = precision or hardware.fastest_precision()
         self.ignored_classes: list[str] = []
@@ -144,10 +145,7 @@ class Run:
             return [(str(path), config) for path in paths if (config := RunFolder(path).unfinished(choices))]
 
         for path, config in self._from_chief(unfinished):
-            place = {
-                "dataset": choices["dataset"],
-                "data_dir": choices.get("data_dir") and str(choices["data_dir"]),
-            }
+            place = {"dataset": choices["dataset"], "data_dir": choices.get("data_dir")}
             material = Material(config["settings"] | place)
             if not self.cluster.any(material.images.fingerprint() != config["data_fingerprint"]):
                 name = {"dataset": material.dataset.name}
@@ -163,14 +161,12 @@ class Run:
         wanted = {"choices": self.choices, "settings": asdict(self.settings), "data_fingerprint": fingerprint}
         if self.cluster.any(self._from_chief(lambda: fingerprint) != fingerprint):
             raise ValueError("The workers have different training images. Give each the same --dataset.")
-        if self.job.material.model is not None:
-            self.job.check_own_model()
+        self.job.check_own_model()
         self._config = self._from_chief(lambda: self.folder.claim(wanted, overwrite))
         if self.settings.minutes and not self.settings.total_steps:
             settings = timing.fitted(self.job, self.cluster, self._clock, keep_width="width" in self.choices)
             self.job = Job(settings, self.job.material, self.cluster.strategy, self.precision)
-            if self.job.material.model is not None:  # A mismatch with Keras is noted on each copy.
-                self.job.check_own_model()
+            self.job.check_own_model()  # A mismatch with Keras is noted on each copy.
             self._config["settings"] = asdict(settings)
             self.cluster.by_chief(lambda: self.folder.write_config(self._config))
         if content := self.cluster.by_chief(
@@ -180,7 +176,7 @@ class Run:
                 content, self.trainer, self.schedule.steps_per_epoch
             )
             self._set_attack_steps(self.progress.attack_steps)
-        elif self.job.material.model is not None:
+        else:
             self.job.start_new_head()
         self.cluster.by_chief(self._save)
 
@@ -286,7 +282,7 @@ class Run:
             self.folder.write_history(self.progress.history)
 
     def _write_model(self) -> None:
-        self.job.record_provenance()
+        self.job.record_provenance(self.best_row.get("temperature"))
         self.folder.write_model(self.job.snapshot)
 
     def _finish(self) -> None:
@@ -311,3 +307,18 @@ class Run:
     def _warn(self, message: str) -> None:
         if self.cluster.is_chief:
             self._observer.warned(message)
+
+
+def _plain(choices: dict[str, Any]) -> dict[str, Any]:
+    """`choices` in types that JSON stores. None leaves a setting to the recipe."""
+    if choices.get("dataset") is None:
+        raise ValueError('Say what to train on, as in Run({"dataset": "fashion_mnist_sample"}).')
+    plain = {}
+    for name, value in choices.items():
+        if isinstance(value, np.generic | np.ndarray):
+            plain[name] = value.tolist()
+        elif isinstance(value, Path) and name != "dataset":  # There a Path is never taken for a name.
+            plain[name] = str(value)
+        elif value is not None:
+            plain[name] = value
+    return plain

@@ -12,7 +12,7 @@ from roboc_keras.training.batches import indexed_batches
 
 MOST_VALIDATION_IMAGES = 2000
 FEWEST_IMAGES = 20
-_MOST_VALIDATION_VALUES = 2**28
+_MOST_VALUES_IN_MEMORY = 2**28
 
 
 class TrainingSet:
@@ -26,6 +26,7 @@ class TrainingSet:
     def __init__(self, dataset: Dataset, examples: int | None, by_class: bool = True):
         assert dataset.train is not None
         self._source = dataset.train.images
+        self.largest_sample = max(_MOST_VALUES_IN_MEMORY // math.prod(dataset.image_shape), 2)
         rows, most = _shuffled(dataset.train), MOST_VALIDATION_IMAGES
         if by_class:
             if len(rows) < FEWEST_IMAGES:
@@ -33,7 +34,7 @@ class TrainingSet:
                     f"{dataset.name} has {len(rows)} training images, too few to train on and validate. "
                     f"It needs at least {FEWEST_IMAGES}, and 200 for a useful model."
                 )
-            most = min(most, max(_MOST_VALIDATION_VALUES // math.prod(dataset.image_shape), 100))
+            most = min(most, max(self.largest_sample, 100))
         if dataset.validation is not None:
             held_out = _shuffled(dataset.validation)
             kept = even_sample(dataset.validation.labels[held_out], most) if by_class else slice(most)
@@ -60,11 +61,10 @@ class TrainingSet:
         return self._source[self._rows[indices]]
 
     def sample(self, count: int, most_classes: int | None = None) -> Split:
-        """Up to `count` images, or as many as validation may hold, in classes as even as can be."""
+        """Up to `count` images, and at most `largest_sample`, in classes as even as can be."""
         rows = np.random.RandomState(0).permutation(len(self))
         rows = rows[np.isin(self.labels[rows], np.argsort(-self.class_counts, kind="stable")[:most_classes])]
-        count = min(count, _MOST_VALIDATION_VALUES // math.prod(self.shape[1:]))
-        rows = np.sort(rows[even_sample(self.labels[rows], count)])
+        rows = np.sort(rows[even_sample(self.labels[rows], min(count, self.largest_sample))])
         return Split(np.asarray(self[rows]), self.labels[rows])
 
     def batches(

@@ -78,10 +78,10 @@ def _time_training(job: Job, cluster: Cluster) -> tuple[float, float]:
 def _time_validation(job: Job) -> float:
     """An estimate from forward passes, since an untrained model falls to the first attack step."""
     validator = job.validator
-    images = validator.split.images[: validator.batch_size]
-    validator.logits(images)
+    batch = job.images.sample(validator.batch_size)
+    validator.logits(batch)
     before = time.monotonic()
-    validator.logits(images)
-    per_pass = (time.monotonic() - before) / len(images)
+    validator.logits(batch)
+    per_pass = (time.monotonic() - before) / len(batch)
     attacked = len(validator.attacked) / (4 if validator.bounded else 1)
-    return per_pass * (2 * len(validator.split) + validation.PASSES_PER_ATTACKED_IMAGE * attacked)
+    return per_pass * (len(validator.split) + validation.PASSES_PER_ATTACKED_IMAGE * attacked)

@@ -1,12 +1,14 @@
 """The check between epochs: a quick robustness estimate, and the ways in which training goes wrong."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import keras
 import numpy as np
 
-from roboc_keras import bounds
+from roboc_keras import bounds, calibration
 from roboc_keras.attacks import FGSM, PGD, Attack, Square
 from roboc_keras.attacks.compiled import CompiledClassifier
 from roboc_keras.balls import Ball
@@ -50,49 +52,56 @@ class Validator:
         counts = np.unique(self.split.labels[self.attacked], return_counts=True)[1]
         return float(np.sqrt(np.sum(0.25 / counts)) / len(counts))
 
-    def logits(self, images: np.ndarray) -> np.ndarray:
-        return outputs(self.classifier, images, self.batch_size)
+    def logits(self, split: Split) -> np.ndarray:
+        return outputs(self.classifier, split, self.batch_size)
 
     def measure(self, ball: Ball, step: int) -> Row:
         """Robust is the worst case of one attack step, and of short runs of PGD and Square."""
-        labels, logits = self.split.labels, self.logits(self.split.images)
+        labels, logits = self.split.labels, self.logits(self.split)
         _require_alive(logits, step)
         right, rows = logits.argmax(axis=1) == labels, self.attacked
         by_class = class_means(right, labels)
         certified = np.zeros(len(labels), bool)
         if self.bounded:
-            for chunk in _chunks(self.split.images, len(labels)):
-                pixels = as_pixels(self.split.images[chunk])
-                certified[chunk] = right[chunk] & bounds.certify(
-                    self.classifier, pixels, labels[chunk], ball, batch_size=self.batch_size
-                )
+            certify = partial(bounds.certify, self.classifier, ball=ball, batch_size=self.batch_size)
+            certified = right & in_chunks(certify, self.split)
         row: Row = {"val_clean_accuracy": class_mean(right, labels)}
         standing = right.copy()
-        for name, each in {
+        for name, attack in {
             "one_step": FGSM(ball),
             "pgd": PGD(ball, steps=10, loss="margin", early_stop=True),
             "robust": Square(ball, queries=100),
         }.items():
-            self._attack(each, rows[standing[rows] & ~certified[rows]], standing)
+            if len(open_rows := rows[standing[rows] & ~certified[rows]]):
+                standing[open_rows] = in_chunks(partial(self._withstands, attack), self.split, open_rows)
             row[f"val_{name}_accuracy"] = class_mean(standing[rows], labels[rows])
         return row | {
             "val_certified_accuracy": class_mean(certified, labels) if self.bounded else None,
             "constant": int(np.ptp(logits.argmax(axis=1)) == 0 < np.ptp(labels)),
             "weakest_class": int(np.nanargmin(by_class)),
             "weakest_class_accuracy": float(np.nanmin(by_class)),
+            "temperature": calibration.fit_temperature(logits, labels),
         }
 
-    def _attack(self, attack: Attack, rows: np.ndarray, standing: np.ndarray) -> None:
-        for chunk in _chunks(self.split.images, len(rows)):
-            images, labels = as_pixels(self.split.images[rows[chunk]]), self.split.labels[rows[chunk]]
-            found = attack(self.classifier, images, labels, batch_size=self.batch_size)
-            standing[rows[chunk]] = self.logits(found).argmax(axis=1) == labels
+    def _withstands(self, attack: Attack, pixels: np.ndarray, labels: np.ndarray) -> np.ndarray:
+        found = attack(self.classifier, pixels, labels, batch_size=self.batch_size)
+        return self.logits(Split(found, labels)).argmax(axis=1) == labels
 
 
-def outputs(model: keras.Model, images: np.ndarray, batch_size: int) -> np.ndarray:
-    """Beneath any final softmax, for bytes or floats."""
+def outputs(model: keras.Model, split: Split, batch_size: int) -> np.ndarray:
+    """The outputs beneath any final softmax."""
     compiled = CompiledClassifier(model, batch_size)
-    return np.concatenate([compiled.logits(as_pixels(images[rows])) for rows in _chunks(images, len(images))])
+    return in_chunks(lambda pixels, _: compiled.logits(pixels), split)
+
+
+def in_chunks(
+    function: Callable[[np.ndarray, np.ndarray], Any], split: Split, rows: np.ndarray | None = None
+) -> np.ndarray:
+    """`function(pixels, labels)` of these rows, or of all, a few at a time: floats take much memory."""
+    rows = np.arange(len(split)) if rows is None else rows
+    size = max(_VALUES_PER_CHUNK // split.images[0].size, 2)
+    chunks = np.split(rows, range(size, len(rows), size))
+    return np.concatenate([function(as_pixels(split.images[each]), split.labels[each]) for each in chunks])
 
 
 def replaces_best(row: Row, best: Row, first: Row) -> bool:
@@ -129,12 +138,6 @@ def _score(row: Row) -> tuple[bool, bool, float]:
     robust, certified = row["val_robust_accuracy"], row["val_certified_accuracy"]
     unproved = 0 if certified is None else robust - certified
     return _tells_classes_apart(row), not row["ramping"], _clean_plus_robust(row) - unproved / 2
-
-
-def _chunks(images: np.ndarray, count: int) -> list[slice]:
-    """Parts of `count` such images that are small enough to hold as floats."""
-    size = max(_VALUES_PER_CHUNK // images[0].size, 2)
-    return [slice(first, first + size) for first in range(0, count, size)]
 
 
 def _require_alive(logits: np.ndarray, step: int) -> None:
