@@ -34,7 +34,7 @@ def signatures(classifier: keras.Model, image_shape: tuple[Any, ...]) -> dict[st
     names = class_names(classifier) or [str(index) for index in range(shape[1])]
     record = provenance.of(classifier) or provenance.Provenance()
     white = Sketch.from_json(record.sketch).max_value if record.sketch else None
-    probabilities_of = _calibrated(classifier, logits_of, image_shape, record.temperature)
+    probabilities_of = calibrated(classifier, logits_of, image_shape, record.temperature)
 
     def predict(images: tf.Tensor) -> Outputs:
         scores = logits_of(images)
@@ -59,7 +59,7 @@ def signatures(classifier: keras.Model, image_shape: tuple[Any, ...]) -> dict[st
     return offered
 
 
-def _calibrated(
+def calibrated(
     classifier: keras.Model, logits_of: Function, image_shape: tuple[Any, ...], temperature: float
 ) -> Function:
     """From the served logits to probabilities. Scores that are probabilities get no second softmax."""
