@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 import roboc_keras as rk
+from roboc_keras.data.sampling import even_sample
 from roboc_keras.runs import Observer, Run, read_config, timing, validation
 from roboc_keras.runs.job import Material
 from roboc_keras.runs.splits import TrainingSet
@@ -119,4 +120,4 @@ def test_too_few_images_are_refused_before_training():
 def test_means_and_samples_treat_classes_alike():
     labels = np.array([0, 0, 0, 0, 3, 0, 1, 1])
     assert balance.class_mean(labels == 0, labels) == pytest.approx(1 / 3)
-    assert list(balance.even_sample(labels, 5)) == [0, 1, 4, 6, 7]
+    assert list(even_sample(labels, 5)) == [0, 1, 4, 6, 7]

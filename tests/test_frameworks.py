@@ -220,23 +220,23 @@ def test_a_python_file_runs_only_when_a_function_of_it_is_named(tmp_path, monkey
         "def build(): return lambda x: SCALE * x[:, 0, 0]\n"
         "def fails(): return 1 / 0\n"
     )
-    np.testing.assert_allclose(adapters.load(f"{path}:build")(IMAGES), 3 * IMAGES[:, 0, 0])
+    np.testing.assert_allclose(adapters.adapt(f"{path}:build")(IMAGES), 3 * IMAGES[:, 0, 0])
     assert hasattr(sys.modules["json"], "dumps")
     for name, message in [("", ":build"), (":other", "no `other`"), (":fails", "line 3 with ZeroDivision")]:
         with pytest.raises(ValueError, match=message):
-            adapters.load(f"{path}{name}")
+            adapters.adapt(f"{path}{name}")
 
 
 def test_an_h5_file_loads_unless_it_holds_code_or_only_weights(tmp_path):
     KERAS.save(tmp_path / "model.h5")
-    classifier = adapters.load(tmp_path / "model.h5")
+    classifier = adapters.adapt(tmp_path / "model.h5")
     np.testing.assert_array_equal(classifier(IMAGES), LOGITS)
     assert rk.bounds.obstacle(classifier) is None
     KERAS.save_weights(tmp_path / "only.weights.h5")
     keras.Sequential([keras.Input((2,)), keras.layers.Lambda(lambda x: 2 * x)]).save(tmp_path / "code.h5")
     for name, message in [("only.weights.h5", "weights alone"), ("code.h5", "Python code")]:
         with pytest.raises(ValueError, match=message):
-            adapters.load(tmp_path / name)
+            adapters.adapt(tmp_path / name)
 
 
 @pytest.mark.parametrize(("suffix", "package"), [("tflite", "ai_edge_litert"), ("onnx", "onnxruntime")])

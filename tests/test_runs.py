@@ -318,6 +318,18 @@ def test_a_headless_backbone_with_another_input_range_trains(job, tmp_path, meth
         assert run.progress.history[0]["val_clean_accuracy"] == 1
 
 
+def test_a_model_with_class_names_gets_a_new_head_for_another_task(job, tmp_path):
+    def named(*names):
+        head = rk.OrthogonalDense(len(names), class_names=names)
+        keras.Sequential([keras.Input((6, 6, 3)), keras.layers.Flatten(), head]).save(tmp_path / "m.keras")
+        return job | {"model": str(tmp_path / "m.keras"), "dataset": str(tmp_path / "colours.npz")}
+
+    np.savez(tmp_path / "colours.npz", **np.load(job["dataset"]), class_names=["red", "green", "blue"])
+    assert rk.class_names(Run(named("cat", "dog")).job.snapshot) == ("red", "green", "blue")
+    with pytest.raises(ValueError, match="no class named 'green'"):
+        Run(named("red", "gren", "blue"))
+
+
 def test_the_name_of_an_imagenet_network_is_not_taken_for_one_of_ours(job):
     with pytest.raises(ValueError, match="resnet50 is the name of an ImageNet network"):
         Run(job | {"model": "resnet50"})

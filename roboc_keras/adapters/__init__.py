@@ -1,10 +1,11 @@
 """Users' models as classifiers: opening their files, and fitting their inputs and outputs to ours."""
 
-from roboc_keras.adapters.any_model import SUFFIXES, adapt, adapted, file_of, load, open_model
+from roboc_keras.adapters.any_model import SUFFIXES, adapt, adapted, file_of, open_model
 from roboc_keras.adapters.bridge import (
     Bridge,
     can_run_in_graph,
     has_gradients,
+    require_keras,
     require_unrounded_scores,
     surrogate_of,
     weights_of,
@@ -21,11 +22,11 @@ __all__ = [
     "can_run_in_graph",
     "file_of",
     "has_gradients",
-    "load",
     "load_keras",
     "open_model",
     "original_errors",
     "require_input_range",
+    "require_keras",
     "require_unrounded_scores",
     "surrogate_of",
     "weights_of",

@@ -66,16 +66,6 @@ def adapted(model: Any, images: Any, labels: Any) -> tuple[keras.Model, np.ndarr
     return classifier, images, labels
 
 
-def load(
-    text: str | Path,
-    image_shape: tuple[int, ...] | None = None,
-    preprocess: Preprocess | None = None,
-    surrogate: Any = None,
-) -> keras.Model:
-    """The model that `text` names, as a classifier."""
-    return adapt(open_model(text), image_shape, preprocess, surrogate)
-
-
 def open_model(text: str | Path) -> keras.Model:
     """The model in a `.keras`, `.h5`, `.tflite` or `.onnx` file, or from `my_file.py:build`, not yet adapted.
 

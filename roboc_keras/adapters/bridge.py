@@ -206,6 +206,16 @@ HAS_OWN_GRADIENTS = (
 )
 
 
+def require_keras(model: Any, purpose: str) -> None:
+    """Raise ValueError unless Keras computes all of `model`. `purpose`, such as "Export", names the need."""
+    if not isinstance(model, keras.Layer):
+        raise ValueError(f"{purpose} needs a Keras model, but got a {type(model).__name__}.")
+    if bridges := _bridges_in(model):
+        raise ValueError(
+            f"{purpose} needs a Keras model. A {bridges[0].kind} can be attacked and evaluated only."
+        )
+
+
 def has_gradients(classifier: keras.Model) -> bool:
     """Whether `classifier` has gradients of its own. A bridge knows that once it has an image shape."""
     return all(bridge._parts.runtime.has_gradients for bridge in _bridges_in(classifier))

@@ -116,25 +116,3 @@ def as_pixels(images: np.ndarray) -> np.ndarray:
     if images.dtype == np.uint8:
         return np.divide(images, 255, dtype=np.float32)
     return images.astype(np.float32, copy=False)
-
-
-def subset(dataset: Dataset, count: int | None) -> np.ndarray:
-    """The indices, in order, of `count` test images that stand for all of them.
-
-    A named set gives its first images, as published figures do. Other data gives one image of each class and
-    the rest in proportion, drawn with a fixed seed.
-    """
-    if dataset.test is None:
-        raise ValueError(f"The test split of {dataset.name} was not loaded.")
-    if count is not None and count < 1:
-        raise ValueError(f"A subset needs at least one image, not {count}.")
-    labels = dataset.test.labels
-    if dataset.named or count is None or count >= len(labels):
-        return np.arange(len(labels))[:count]
-    # RandomState, because NumPy promises that its stream never changes.
-    lots = np.random.RandomState(0).permutation(len(labels))
-    rows = np.lexsort((lots, labels))
-    sizes = np.bincount(labels)
-    ranks = np.arange(len(rows)) - (np.cumsum(sizes) - sizes)[labels[rows]]
-    turns = (ranks + 0.5) / sizes[labels[rows]] - (ranks == 0)
-    return np.sort(rows[np.lexsort((lots[rows], turns))[:count]])

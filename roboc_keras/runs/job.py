@@ -66,7 +66,11 @@ class Material:
             hold_back="content" if self.by_content else "name",
         )
         if self.model is not None and (names := heads.class_names(self.model) or (past and past.class_names)):
-            return dataset.matched_to(names, len(names))
+            try:
+                return dataset.matched_to(names, len(names))
+            except ValueError:
+                if len(names) == dataset.classes:  # Otherwise this is another task, which gets a new head.
+                    raise
         return dataset
 
 

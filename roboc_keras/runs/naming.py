@@ -25,5 +25,6 @@ def default_folder(settings: Settings, choices: dict[str, Any]) -> Path:
 
 def earlier_folders(choices: dict[str, Any]) -> list[Path]:
     """Where a run with these choices may lie. Its name holds defaults, which can differ between releases."""
-    prefix = f"{Path(str(choices['dataset'])).expanduser().resolve().stem}_{choices.get('recipe', 'fast')}_"
-    return sorted(path for path in ROOT.glob("*") if path.name.startswith(prefix))
+    given = Path(choices["dataset"]).expanduser()  # A link may go by its own name or by its target's.
+    prefixes = tuple(f"{path.stem}_{choices.get('recipe', 'fast')}_" for path in (given, given.resolve()))
+    return sorted(path for path in ROOT.glob("*") if path.name.startswith(prefixes))

@@ -6,8 +6,8 @@ import numpy as np
 import tensorflow as tf
 
 from roboc_keras.data import Dataset, Split
+from roboc_keras.data.sampling import even_sample, rank_in_class
 from roboc_keras.files import digest
-from roboc_keras.training.balance import even_sample, rank_in_class
 from roboc_keras.training.batches import indexed_batches
 
 MOST_VALIDATION_IMAGES = 2000

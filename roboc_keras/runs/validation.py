@@ -13,7 +13,8 @@ from roboc_keras.attacks import FGSM, PGD, Attack, Square
 from roboc_keras.attacks.compiled import CompiledClassifier
 from roboc_keras.balls import Ball
 from roboc_keras.data import Split, as_pixels
-from roboc_keras.training.balance import class_mean, class_means, even_sample
+from roboc_keras.data.sampling import even_sample
+from roboc_keras.training.balance import class_mean, class_means
 
 Row = dict[str, Any]
 """One line of `history.csv`. Its accuracies are means over the classes."""

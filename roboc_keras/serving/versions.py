@@ -10,7 +10,6 @@ import tensorflow as tf
 
 from roboc_keras import adapters, forward, inputs, provenance
 from roboc_keras.adapters.layouts import image_shape_of
-from roboc_keras.adapters.native import require_keras
 from roboc_keras.forward import agreement
 from roboc_keras.heads import class_names
 from roboc_keras.internals.tensorflow import SavedModel
@@ -34,7 +33,7 @@ def export(
     """
     if keras.backend.backend() != "tensorflow":
         raise ValueError(f"Export needs KERAS_BACKEND=tensorflow, but it is {keras.backend.backend()}.")
-    require_keras(classifier, "Export")
+    adapters.require_keras(classifier, "Export")
     if images is not None:
         images = inputs.checked_images(images, allow_uint8=True)
     elif labels is not None:

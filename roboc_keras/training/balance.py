@@ -16,19 +16,6 @@ def class_mean(values: np.ndarray, labels: np.ndarray) -> float:
     return float(np.nanmean(class_means(values, labels)))
 
 
-def rank_in_class(labels: np.ndarray) -> np.ndarray:
-    """For each example, how many of its class come before it."""
-    order = np.argsort(labels, kind="stable")
-    ranks = np.empty(len(labels), np.int64)
-    ranks[order] = np.arange(len(labels)) - np.searchsorted(labels[order], labels[order])
-    return ranks
-
-
-def even_sample(labels: np.ndarray, count: int) -> np.ndarray:
-    """The indices of `count` examples, taken from the classes in turn until each runs out."""
-    return np.sort(np.argsort(rank_in_class(labels), kind="stable")[:count])
-
-
 def log_priors(class_counts: Sequence[float]) -> np.ndarray:
     """The logarithm of each class's size over the mean size. A class with no images counts as average."""
     counts = np.asarray(class_counts, np.float64)

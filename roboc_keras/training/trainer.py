@@ -8,7 +8,7 @@ import keras
 import tensorflow as tf
 
 from roboc_keras import inputs
-from roboc_keras.adapters.native import require_keras
+from roboc_keras.adapters import require_keras
 from roboc_keras.attacks import PGD
 from roboc_keras.attacks.pgd import even_step
 from roboc_keras.balls import Linf
