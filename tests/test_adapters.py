@@ -1,5 +1,6 @@
 """Users' Keras models and files, as people really write and save them."""
 
+import re
 import zipfile
 
 import keras
@@ -139,6 +140,25 @@ def test_the_range_that_works_is_named_however_large_one_class_is(low, high, cou
             adapters.require_input_range(classifier, x, labels)
     for stated in ((low, high), (0, 1)):
         adapters.require_input_range(rk.adapt(model, preprocess=stated), x, labels)
+
+
+def test_standardisation_by_channel_is_found_and_can_be_given():
+    tint, labels = np.array([[0.05, 0.4, 0.8], [0.3, 0.1, 0.1]]), np.arange(120) % 3
+    noise = np.random.default_rng(0).uniform(0, 0.1, (120, *COLOUR))
+    x = np.float32(tint[0] + tint[1] * (np.eye(3)[labels, None, None] + noise))
+    model = keras.Sequential([keras.Input(COLOUR), layers.GlobalAveragePooling2D(), layers.Dense(3)])
+    model.set_weights([np.eye(3), np.full(3, 0.1)])
+    with pytest.raises(ValueError, match=r"--preprocess=mean=0.16\d*,0.43\d*,0.83\d*,std=") as error:
+        adapters.require_input_range(model, x, labels)
+    classifier = rk.adapt(model, preprocess=re.search(r"--preprocess=(\S+), or", str(error.value))[1])
+    np.testing.assert_allclose(classifier(x), model((x - x.mean((0, 1, 2))) / x.std((0, 1, 2))), atol=0.06)
+    adapters.require_input_range(classifier, x, labels)
+    np.testing.assert_allclose(
+        rk.adapt(model, preprocess="mean=0.5,std=0.25")(x), model(4 * x - 2), atol=1e-5
+    )
+    for wrong in ("mean=0.5", "mean=0.5,0.5,std=1", "mean=0.5,std=0", "mean=nan,std=1", "mean=a,std=1"):
+        with pytest.raises(ValueError, match="must be like"):
+            rk.adapt(model, preprocess=wrong)
 
 
 def test_right_untrained_and_mislabelled_models_pass_the_range_check():

@@ -44,7 +44,8 @@ def adapt(
             one sigmoid, which become two classes, or a dictionary with the scores under a name like "logits".
         image_shape: that of one example, such as `(H, W, C)`, where the model's input does not tell it.
         preprocess: what `model` expects in place of pixels in [0, 1]: a range such as `(0, 255)`,
-            "imagenet", "caffe", or a function of pixels from 0 to 255 such as `resnet50.preprocess_input`.
+            "imagenet", "caffe", "mean=0.5,std=0.25" (or with a value for each channel), or a function of
+            pixels from 0 to 255 such as `resnet50.preprocess_input`.
         surrogate: for a model without gradients, a similar one whose gradients attacks follow. It gets the
             same `preprocess`, unless it was adapted with its own.
     """

@@ -38,7 +38,7 @@ class _Fit(NamedTuple):
 
 @dataclasses.dataclass
 class _Parts:
-    """Kept apart from the bridge, where Keras would count the surrogate's layers and weights as its own."""
+    """A bridge's state. As attributes of the bridge, Keras would count the surrogate's weights as its own."""
 
     runtime: Runtime
     preprocess: Preprocess | None
@@ -150,6 +150,7 @@ class Bridge(keras.Model):
         return logits * HALVES if fit.outputs == 1 else logits
 
     def _find_fit(self, image_shape: Shape) -> _Fit:
+        """Try each layout until the runtime gives scores, then find out whether those are probabilities."""
         runtime, images = self._parts.runtime, generated_images(image_shape)
         converted, failures = self._converted(tf.constant(images)), []
         for layout in dict.fromkeys(runtime.layouts(image_shape)):
@@ -184,7 +185,7 @@ class Bridge(keras.Model):
     def _fit_surrogate(self, surrogate: keras.Model, shape: Shape) -> keras.Model:
         if self._parts.runtime.has_gradients:
             raise ValueError(HAS_OWN_GRADIENTS)
-        # Unless it says otherwise, it takes what the model that was converted from it takes.
+        # A surrogate without a known input range gets the model's `preprocess`.
         has_range = stated_conversion(surrogate, shape[-1]) or provenance.of(surrogate)
         preprocess = None if has_range else self._parts.preprocess
         if isinstance(surrogate, Bridge):
@@ -244,7 +245,7 @@ def stated_conversion(classifier: keras.Model, channels: int) -> tuple[bool, Any
 
 
 def require_unrounded_scores(classifier: keras.Model, images: np.ndarray, batch_size: int) -> None:
-    """Raise ValueError if probabilities of 0 and 1 leave an attack nothing to follow at one of `images`."""
+    """Raise ValueError if the probabilities for an image are exactly 0 and 1, which no attack can follow."""
     for bridge in _bridges_in(classifier):
         parts = bridge._parts
         if not (parts.fit and parts.fit.squash) or parts.surrogate is not None:
@@ -263,7 +264,7 @@ def require_unrounded_scores(classifier: keras.Model, images: np.ndarray, batch_
 
 
 def can_run_in_graph(classifier: keras.Model) -> bool:
-    """False if the model might wait for ever for the one TensorFlow thread that is calling it."""
+    """False where a graph could deadlock: TensorFlow has one thread, and the model may call TensorFlow."""
     may_need_thread = any(bridge._parts.runtime.may_use_tensorflow for bridge in _bridges_in(classifier))
     return not (may_need_thread and callbacks.has_one_thread())
 

@@ -11,7 +11,7 @@ from roboc_keras.adapters.runtime import Backward, Runtime, scores_among
 
 
 class ArrayFunction(Runtime):
-    """It is never compiled here, since that would freeze the weights and random numbers that it reads."""
+    """The function is called as it is: compiling it would freeze the weights and random numbers it reads."""
 
     kind = "function"
     may_use_tensorflow = True

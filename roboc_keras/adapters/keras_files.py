@@ -51,7 +51,7 @@ def load_keras(path: str | Path) -> keras.Model:
 
 
 class _Budget:
-    """Stops variables from being made once they pass the given bytes."""
+    """Refuses to make variables that take more than `size` bytes in all."""
 
     def __init__(self, size: int) -> None:
         self._left = size
@@ -79,7 +79,7 @@ def _inspected(path: Path) -> int:
             )
         if archive.getinfo("config.json").file_size > _MAX_CONFIG_BYTES:
             raise _Refusal(f"its config.json is over the limit of {_MAX_CONFIG_BYTES >> 20} MiB.")
-        # Keras carries on past a wrong checksum of the weights. Reading them here does not.
+        # Reading verifies the checksums. Keras would ignore a wrong one for the weights.
         config, weights = archive.read("config.json"), archive.read(_WEIGHTS)
     with h5py.File(io.BytesIO(weights)) as store:
         return _room_for(store, len(weights), config)

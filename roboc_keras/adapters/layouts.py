@@ -112,7 +112,7 @@ def _squeezed(shape: Shape) -> list[Any]:
 
 
 def reads_channels_first(model: keras.Layer) -> bool:
-    """Whether the first layer that tells channels from pixels finds them first, in the model's own input."""
+    """Whether `model` takes `(C, H, W)`, judged by its first layer that convolves or changes the shape."""
     for call in graph.calls(model):
         if call.node and call.output_shape != call.input_shape:
             is_flatten = isinstance(call.layer, keras.layers.Flatten)

@@ -82,7 +82,7 @@ class OnnxFile(Runtime):
         runtime = optional_import("onnxruntime", _PACKAGES)
         options = runtime.SessionOptions()
         options.intra_op_num_threads, options.log_severity_level = usable_cores(), 4
-        # Between two queries the attack itself needs the cores.
+        # Idle threads must not spin, since the attack needs the cores between two calls.
         options.add_session_config_entry("session.intra_op.allow_spinning", "0")
         providers = [name for name in _PROVIDERS if name in runtime.get_available_providers()]
         self._session = runtime.InferenceSession(source, options, providers)

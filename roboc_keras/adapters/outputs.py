@@ -69,11 +69,11 @@ def are_probabilities(
         scores = run(pair)
         if (scores < 0).any() or (scores > 1).any() or (sum_to_one and abs(scores.sum() - 2) > 0.1):
             return False
-    # A last layer that is still at zero gives logits too.
+    # All-zero outputs are the logits of an untrained last layer, not probabilities.
     return bool(np.any(run(noise[:2])))
 
 
 def _name(tensor: Tensor, index: int) -> str:
-    """That of the layer that made a symbolic tensor."""
+    """The name of the layer that made a symbolic tensor."""
     node = node_of(tensor)
     return node.operation.name if node else f"output {index}"

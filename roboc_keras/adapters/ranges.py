@@ -13,6 +13,7 @@ from roboc_keras.adapters.any_model import adapt
 from roboc_keras.adapters.bridge import stated_conversion, surrogate_of
 from roboc_keras.adapters.outputs import gives_probabilities
 from roboc_keras.data import as_pixels
+from roboc_keras.data.sampling import even_sample
 from roboc_keras.heads.preprocessing import conversion
 from roboc_keras.state import restored
 
@@ -23,6 +24,7 @@ Finding = tuple[Candidate, str]
 """A better `preprocess`, and the evidence for it."""
 
 _FEWEST_IMAGES, _MOST_IMAGES, _MOST_VALUES = 64, 512, 2**23
+_MOST_CHANNELS = 16
 _SECOND_LOOK = 4
 """A gain that is too small to tell from chance is measured again on this many times the images."""
 _EVIDENCE_FOR_LARGE_GAIN = 2.5
@@ -47,7 +49,8 @@ def require_input_range(classifier: Any, images: Any, labels: Any = None) -> Non
         flag = candidate if isinstance(candidate, str) else f"{candidate[0]:g},{candidate[1]:g}"
         raise ValueError(
             f"The model expects another input range: {evidence}. Pass --preprocess={flag}, or in Python use "
-            f"rk.adapt(model, preprocess={candidate!r}). To insist on [0, 1], pass --preprocess=0,1."
+            f"rk.adapt(model, preprocess={candidate!r}). If you know the conversion that it was trained "
+            "with, give that. To insist on [0, 1], pass --preprocess=0,1."
         )
     surrogate = surrogate_of(classifier)
     if surrogate is not None and (found := _better_range(surrogate, images, labels)):
@@ -59,8 +62,8 @@ def require_input_range(classifier: Any, images: Any, labels: Any = None) -> Non
 
 def _better_range(classifier: keras.Model, images: np.ndarray, labels: np.ndarray | None) -> Finding | None:
     stated = stated_conversion(classifier, images.shape[-1])
-    is_vouched_for = stated == (False, 1, 0) if stated else provenance.of(classifier)
-    if is_vouched_for or _is_untrained(classifier):
+    is_known_to_be_right = stated == (False, 1, 0) if stated else provenance.of(classifier)
+    if is_known_to_be_right or _is_untrained(classifier):
         return None
     forward.agrees(classifier, images)
     count = min(max(_MOST_VALUES // images[0].size, _FEWEST_IMAGES), _MOST_IMAGES)
@@ -70,32 +73,35 @@ def _better_range(classifier: keras.Model, images: np.ndarray, labels: np.ndarra
 
     if labels is None:
         rows = _sample(np.zeros(len(images), int), count)
-        return None if stated else _livelier(classifier, images.shape[1:], rows, scores)
-    candidates = _candidates(as_pixels(images[_sample(labels, count)]), plain=bool(stated))
+        return None if stated else _more_responsive(classifier, images.shape[1:], rows, scores)
+    candidates = _candidates(as_pixels(images[_sample(labels, count)]), with_unit_range=bool(stated))
     return _more_accurate(scores, candidates, labels, count)
 
 
 def _is_untrained(classifier: keras.Model) -> bool:
-    """Keras starts every offset at zero. What such a model gets right, on any range, is luck."""
+    """Whether all biases are still zero. Such a model is right only by luck, whatever the range."""
     offsets = [weight for weight in classifier.weights if weight.name in ("bias", "beta", "moving_mean")]
     return bool(offsets) and not any(weight.numpy().any() for weight in offsets)
 
 
 def _sample(labels: np.ndarray, count: int) -> np.ndarray:
     """Rows taken from each class in turn, so that rare classes are all there."""
-    order = np.random.default_rng(0).permutation(len(labels))
-    order = order[np.argsort(labels[order], kind="stable")]
-    turn = np.arange(len(order)) - np.searchsorted(labels[order], labels[order])
-    return np.sort(order[np.argsort(turn, kind="stable")[:count]])
+    shuffled = np.random.default_rng(0).permutation(len(labels))
+    return np.sort(shuffled[even_sample(labels[shuffled], count)])
 
 
-def _candidates(pixels: np.ndarray, plain: bool) -> list[Candidate]:
-    """The usual conventions, commonest first. The last is standardisation by the data's own statistics."""
-    mean, deviation = float(pixels.mean()), float(pixels.std()) + 1e-3
-    candidates: list[Candidate] = [(0, 1)] if plain else []
+def _candidates(pixels: np.ndarray, with_unit_range: bool) -> list[Candidate]:
+    """The usual conventions, commonest first. The last ones standardise by the data's own statistics."""
+    candidates: list[Candidate] = [(0, 1)] if with_unit_range else []
     candidates += [(0, 255), (-1, 1), (-0.5, 0.5)]
     candidates += ["imagenet", "caffe"] if pixels.shape[-1] == 3 else []
-    return [*candidates, (round(-mean / deviation, 2), round((1 - mean) / deviation, 2))]
+    by_channel = pixels.ndim > 2 and 1 < pixels.shape[-1] <= _MOST_CHANNELS
+    for channels in (1, pixels.shape[-1]) if by_channel else (1,):
+        values = pixels.reshape(-1, channels)
+        statistics = values.mean(axis=0, dtype=float), values.std(axis=0, dtype=float) + 1e-3
+        mean, deviation = (",".join(f"{value:.3g}" for value in each) for each in statistics)
+        candidates.append(f"mean={mean},std={deviation}")
+    return candidates
 
 
 def _scores(
@@ -113,7 +119,7 @@ def _scores(
 
 
 def _converted(pixels: np.ndarray, candidate: Candidate, stated: Any) -> np.ndarray:
-    """What the classifier's `stated` conversion turns into `candidate`'s, so that this takes its place."""
+    """`pixels` converted by `candidate`, with the classifier's own `stated` conversion undone beforehand."""
     reverse, scale, offset = conversion(candidate, pixels.shape[-1])
     wanted = (pixels[..., ::-1] if reverse else pixels) * scale + offset
     reverse, scale, offset = stated or (False, 1, 0)
@@ -133,6 +139,7 @@ class _Comparison(NamedTuple):
 def _more_accurate(
     scores: Scores, candidates: list[Candidate], labels: np.ndarray, count: int
 ) -> Finding | None:
+    """The candidate that raises the mean accuracy over the classes by more than chance explains, if any."""
     rows, classes = _sample(labels, count), len(np.unique(labels))
     # On a single class, a model that gives every image that class would look best.
     if classes < 2:
@@ -178,9 +185,10 @@ def _compared(before: np.ndarray, after: np.ndarray, labels: np.ndarray) -> _Com
     return _Comparison(weights @ before, weights @ after, evidence)
 
 
-def _livelier(
+def _more_responsive(
     classifier: keras.Model, image_shape: tuple[int, ...], rows: np.ndarray, scores: Scores
 ) -> Finding | None:
+    """The test without labels: a model for 0 to 255 sees every image in [0, 1] as nearly black."""
     present = scores(rows, None)
     are_probabilities = gives_probabilities(classifier, image_shape)
 

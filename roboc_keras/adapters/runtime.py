@@ -48,7 +48,7 @@ class Runtime(abc.ABC):
         return self.run(inputs)
 
     def look_beneath(self, inputs: np.ndarray) -> bool:
-        """If a final softmax or sigmoid is within reach, give the logits that enter it from now on."""
+        """From now on, return the logits that enter a final softmax or sigmoid. False if they are hidden."""
         return False
 
     def layouts(self, image_shape: Shape) -> list[Layout]:
@@ -79,7 +79,7 @@ def with_prediction_of(probabilities: np.ndarray, logits: np.ndarray) -> np.ndar
         return np.where(positive, np.maximum(logits, 1e-6), np.minimum(logits, 0))
     rows, winners = logits.reshape(len(logits), -1), probabilities.reshape(len(logits), -1).argmax(axis=1)
     tied = np.flatnonzero(winners != rows.argmax(axis=1))
-    # Not the very next number, which at 0 is so small that TensorFlow would read it as 0.
+    # The 1e-30 is for a logit of 0, whose next float is a denormal that TensorFlow would read as 0.
     rows[tied, winners[tied]] = np.nextafter(rows[tied].max(axis=1) + np.float32(1e-30), np.float32(np.inf))
     return rows.reshape(logits.shape)
 

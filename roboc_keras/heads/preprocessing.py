@@ -1,5 +1,6 @@
 """Turn a network's own input convention into layers that take images in [0, 1]."""
 
+import re
 from collections.abc import Callable
 from typing import Any
 
@@ -40,8 +41,30 @@ def conversion(preprocess: Preprocess, channels: int) -> tuple[bool, Any, Any]:
                 f"`preprocess={preprocess!r}` is for 3 channels, but the images have {channels}."
             )
         return _NAMED[preprocess.lower()]
+    if isinstance(preprocess, str) and preprocess.lower().startswith("mean="):
+        return False, *_standardisation(preprocess, channels)
     low, high = _checked_range(preprocess)
     return False, high - low, low
+
+
+def _standardisation(text: str, channels: int) -> tuple[Any, Any]:
+    """The scale and offset for "mean=0.1,std=0.3", where each may also list one value per channel."""
+    try:
+        means, deviations = re.split(r"[,;\s]+std=", text.lower().removeprefix("mean="))
+        mean, deviation = (np.array(part.strip("()[] ").split(","), float) for part in (means, deviations))
+        if (
+            {mean.size, deviation.size} <= {1, channels}
+            and np.isfinite([*mean, *deviation]).all()
+            and deviation.min() > 0
+        ):
+            mean, deviation = np.broadcast_arrays(mean.squeeze(), deviation.squeeze())
+            return (1 / deviation).tolist(), (-mean / deviation).tolist()
+    except ValueError:
+        pass
+    raise ValueError(
+        f'`preprocess` must be like "mean=0.5,std=0.25", with one value each or one for each of the '
+        f"{channels} channel(s), but got {text!r}."
+    )
 
 
 def _checked_range(pair: Any) -> tuple[float, float]:
@@ -52,8 +75,8 @@ def _checked_range(pair: Any) -> tuple[float, float]:
     except (TypeError, ValueError):
         pass
     raise ValueError(
-        '`preprocess` must be a range such as (-1, 1), "imagenet", "caffe", or a function of pixels from '
-        f"0 to 255 such as resnet50.preprocess_input, but got {pair!r}."
+        '`preprocess` must be a range such as (-1, 1), "imagenet", "caffe", "mean=0.5,std=0.25", or a '
+        f"function of pixels from 0 to 255 such as resnet50.preprocess_input, but got {pair!r}."
     )
 
 

@@ -42,8 +42,7 @@ def with_orthogonal_head(
         model: Sequential or Functional, with one input and one output. It is left as it is.
         classes: a new number of classes. A backbone with no head needs this or `class_names`.
         class_names: one for each class, in label order. By default, those of the old head.
-        preprocess: what `model` expects in place of pixels in [0, 1]: a range such as `(-1, 1)`,
-            "imagenet", "caffe", or a function of pixels from 0 to 255 such as `resnet50.preprocess_input`.
+        preprocess: what `model` expects in place of pixels in [0, 1], as for `adapt`.
         scale: the length of the centres.
         width: the length of the features that enter the new head. By default the old length or the number
             of classes, whichever is larger, up to 2,048.
