@@ -25,13 +25,17 @@ def allocate(shape: tuple[int, ...], dtype: Any, folder: Path | None = None) -> 
         return np.empty(shape, dtype)
     folder = folder or Path(tempfile.gettempdir())
     # Through a memory map, a full disk would be a crash and not an error.
-    if (free := shutil.disk_usage(folder).free) < size:
-        raise OSError(
-            f"The images need {size / 2**30:,.1f} GiB, but {folder} has {free / 2**30:,.1f} GiB "
-            "free. Use fewer examples, or put --output_dir and TMPDIR on a larger disk."
-        )
+    require_room(folder, size, "Use fewer examples, or put --output_dir and TMPDIR on a larger disk")
     with tempfile.TemporaryFile(dir=folder) as file:
         return np.memmap(file, dtype, "w+", shape=shape)
+
+
+def require_room(folder: Path, size: int, remedy: str) -> None:
+    if (free := shutil.disk_usage(folder).free) < size:
+        raise OSError(
+            f"The images need {size / 2**30:,.1f} GiB, but {folder} has {free / 2**30:,.1f} GiB free. "
+            f"{remedy}."
+        )
 
 
 def take(array: np.ndarray, rows: np.ndarray) -> np.ndarray:
@@ -86,6 +90,18 @@ def load_npz(path: Path, *names: str) -> list[np.ndarray]:
             raise ValueError(f"{path} cannot be read: {error}") from error
 
 
+def read_header(member: IO[bytes], size: int) -> tuple[tuple[int, ...], bool, np.dtype]:
+    """The shape, Fortran order and dtype of an `.npy` file, which must account for its `size` in bytes."""
+    read = npy.read_array_header_1_0 if npy.read_magic(member) == (1, 0) else npy.read_array_header_2_0
+    shape, fortran_order, dtype = read(member)
+    if dtype.hasobject:
+        raise ValueError("Object arrays are unsafe to read. Save numbers or text, not objects.")
+    held = size - member.tell()
+    if math.prod(shape) * dtype.itemsize != held or min(shape, default=0) < 0 or not dtype.itemsize:
+        raise ValueError(f"its header claims {dtype} {shape}, but it holds {held:,} bytes.")
+    return shape, fortran_order, dtype
+
+
 def _parts(array: np.ndarray) -> Iterator[slice]:
     count = max(_BLOCK_BYTES // max(array[:1].nbytes, 1), 1)
     return (slice(start, start + count) for start in range(0, len(array), count))
@@ -93,10 +109,9 @@ def _parts(array: np.ndarray) -> Iterator[slice]:
 
 def _read(member: IO[bytes], size: int, folder: Path) -> np.ndarray:
     with member:
-        npy.read_magic(member)
-        shape, fortran_order, dtype = npy.read_array_header_1_0(member)
-        if fortran_order or dtype.hasobject or member.tell() + math.prod(shape) * dtype.itemsize != size:
-            raise ValueError("an array does not match its header.")
+        shape, fortran_order, dtype = read_header(member, size)
+        if fortran_order:
+            raise ValueError("an array is in Fortran order.")
         array = allocate(shape, dtype, folder if os.access(folder, os.W_OK) else None)
         for block in blocks(array):
             block[:] = np.frombuffer(member.read(len(block)), np.uint8)

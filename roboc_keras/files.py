@@ -39,20 +39,26 @@ def digest(*parts: object) -> str:
 
 
 @contextmanager
-def replacing(path: Path) -> Iterator[Path]:
+def replacing(path: Path, *, sync: bool = True) -> Iterator[Path]:
     """Yield a hidden sibling of `path` to write; it takes the place of `path` if the block succeeds.
 
-    So a crash leaves the old content or the new, never half of either.
+    So a crash leaves the old content or the new, never half of either. With `sync`, so does a power cut.
     """
     # The suffix is kept, because Keras and NumPy choose the format by it.
     partial = path.with_name(f".{path.stem}.partial{path.suffix}")
     try:
         yield partial
-        with partial.open("rb+") as written:
-            os.fsync(written.fileno())
+        if sync:
+            flush(partial)
         partial.replace(path)
     finally:
         partial.unlink(missing_ok=True)
+
+
+def flush(path: Path) -> None:
+    """Wait until the file is on the disk."""
+    with path.open("rb+") as file:
+        os.fsync(file.fileno())
 
 
 def write_json(path: Path, content: Any) -> None:

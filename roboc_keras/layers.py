@@ -130,7 +130,7 @@ def recorded_calls() -> Iterator[list[tuple[Tensor, Tensor]]]:
 
 
 def is_square_logits(tensor: Tensor) -> bool:
-    """Whether `tensor` came straight from a head with as many classes as features: no shape shows that."""
+    """Whether `tensor` is the logits of a head with as many classes as features, which its shape hides."""
     return id(tensor) in _square_logits
 
 

@@ -17,6 +17,7 @@ from filelock import FileLock
 from tqdm import tqdm
 from xxhash import xxh3_64
 
+from roboc_keras.arrays import require_room
 from roboc_keras.files import digest, replacing
 
 BUDGET_BYTES = 20 * 2**30
@@ -58,7 +59,7 @@ def checksum(array: np.ndarray) -> int:
 
 
 def stamp(path: str | Path) -> tuple[int, ...]:
-    """Changes when the file does. On POSIX, the change time also catches an edit that restored the date."""
+    """A value that changes when the file does: on POSIX, even if an edit restores its modification time."""
     status = os.stat(path)  # noqa: PTH116 - a Path for each of a million files would double the time.
     return status.st_size, status.st_mtime_ns, status.st_ctime_ns
 
@@ -76,7 +77,7 @@ def _folder() -> Path:
 
 
 def _is_whole(path: Path) -> bool:
-    """An entry ends with the checksum of all that precedes it."""
+    """Whether the entry exists, and matches the checksum at its end."""
     try:
         with path.open("rb") as file:
             return _checksum_of(file, os.fstat(file.fileno()).st_size - _CHECKSUM_BYTES) == file.read()
@@ -102,8 +103,9 @@ def _write(path: Path, rows: int, chunks: Iterator[np.ndarray]) -> None:
     _make_room(path.parent, rows * first[0].nbytes)
     header = {"descr": first.dtype.str, "fortran_order": False, "shape": (rows, *first.shape[1:])}
     progress = tqdm(total=rows, desc="Decoding", unit=" images", delay=2, leave=False, disable=None)
-    # Plain writes: through a memory map, a full disk would be a crash and not an error.
-    with replacing(path) as partial, partial.open("wb") as file, progress:
+    # Plain writes: through a memory map, a full disk would be a crash and not an error. There is no
+    # wait for the disk, since the checksum finds an entry that a power cut has spoilt.
+    with replacing(path, sync=False) as partial, partial.open("wb") as file, progress:
         np.lib.format.write_array_header_1_0(start := io.BytesIO(), header)
         file.write(start.getvalue())
         state = xxh3_64(start.getvalue())
@@ -124,11 +126,7 @@ def _make_room(folder: Path, needed: int) -> None:
         if crowded and used < time.time() - _IN_USE_SECONDS:
             _remove([path])
             total -= size
-    if (free := shutil.disk_usage(folder).free) < needed:
-        raise OSError(
-            f"The decoded images need {needed / 2**30:,.1f} GiB, but {folder} has {free / 2**30:,.1f} GiB "
-            "free. Choose a smaller image_size, or set ROBOC_CACHE_DIR to a larger disk."
-        )
+    require_room(folder, needed, "Choose a smaller image_size, or set ROBOC_CACHE_DIR to a larger disk")
 
 
 def _remove(paths: Iterable[Path]) -> None:

@@ -2,7 +2,6 @@
 
 import difflib
 import itertools
-import operator
 import threading
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
@@ -11,9 +10,11 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import tensorflow as tf
 
 from roboc_keras.data import split_names
-from roboc_keras.data.cache import cached, cached_value, stamp
+from roboc_keras.data.batches import sliced
+from roboc_keras.data.cache import cached, stamp
 from roboc_keras.data.dataset import SPLITS
 from roboc_keras.data.images import Encoded, natural_shape
 from roboc_keras.data.pools import FilePool, Source
@@ -29,15 +30,17 @@ def read_catalog(name: str, data_dir: Path | None) -> Source:
     image_key, label_key = _keys(name, builder.info)
     if not builder.is_prepared():
         _prepare(name, builder, data_dir)
-    said = {split: meaning for split in builder.info.splits if (meaning := split_names.parsed(split))}
+    candidates = {split: meaning for split in builder.info.splits if (meaning := split_names.parsed(split))}
     # Variants such as `train_10pct` are passed over where there is a choice.
-    kinds = [meaning.split for meaning in said.values()]
-    said = {
-        s: meaning for s, meaning in said.items() if s in (*SPLITS, "val") or kinds.count(meaning.split) == 1
+    kinds = [meaning.split for meaning in candidates.values()]
+    candidates = {
+        s: meaning
+        for s, meaning in candidates.items()
+        if s in (*SPLITS, "val") or kinds.count(meaning.split) == 1
     }
     pools = {
         split: _Stored(builder, spelling, image_key, label_key)
-        for split, spelling in split_names.assigned(said, f"{name} has two names").items()
+        for split, spelling in split_names.assigned(candidates, f"{name} has two names").items()
     }
     # Sets made for a contest mark their hidden labels with -1.
     labelled = {split: pool for split, pool in pools.items() if pool.is_labelled()}
@@ -107,7 +110,7 @@ def _prepare(name: str, builder: Any, data_dir: Path | None) -> None:
 
 
 def _reachable(url: str) -> bool:
-    """TFDS sets no time limit on a connection, and a timeout alone would not cover the name look-up."""
+    """Whether `url` answers in time. TFDS would wait for ever, and a timeout does not cover the DNS query."""
     import requests
 
     answered = threading.Event()
@@ -144,12 +147,8 @@ class _Stored(FilePool):
         return np.array(stored, np.int64)
 
     def is_labelled(self) -> bool:
-        def first_label() -> int:
-            return next(self._column(self.label_key))[0]
-
-        # Cached, because starting TFDS's pipeline takes longer than all else in a repeated load.
         return self.count > 0 and bool(
-            cached_value((self.identity, "first label"), self.state, first_label) >= 0
+            self._cached("first label", lambda: next(self._column(self.label_key))[0]) >= 0
         )
 
     def natural_shape(self) -> tuple[int, ...]:
@@ -180,21 +179,27 @@ class _Stored(FilePool):
         return iter([np.concatenate(list(self._column(key)))[np.argsort(positions)]])
 
     def _column(self, key: str) -> Iterator[np.ndarray]:
-        import tensorflow_datasets as tfds
-
-        decoders = {self.image_key: tfds.decode.SkipDecoding()}
+        """The labels or the encoded images, a batch at a time. TFDS would parse each record on its own."""
+        wanted = {key: tf.io.FixedLenFeature((), tf.string if key == self.image_key else tf.int64)}
         try:
-            if self.builder.info.file_format == tfds.core.FileFormat.ARRAY_RECORD:
-                records = self.builder.as_data_source(split=self.split, decoders=decoders)
-                for start in range(0, self.count, SURVEYED):
-                    values = [records[row][key] for row in range(start, min(start + SURVEYED, self.count))]
-                    yield np.array(values, object if key == self.image_key else np.int64)
-            else:
-                reading = tfds.ReadConfig(interleave_cycle_length=1, try_autocache=False)
-                examples = self.builder.as_dataset(split=self.split, decoders=decoders, read_config=reading)
-                yield from examples.map(operator.itemgetter(key)).batch(SURVEYED).as_numpy_iterator()
+            count = 0
+            for records in self._records():
+                count += len(records)
+                yield tf.io.parse_example(records, wanted)[key].numpy()
+            if count != self.count:
+                raise ValueError(f"it has {count:,} of its {self.count:,} examples")
         except Exception as error:  # TensorFlow and each file format have their own errors.
             raise ValueError(
                 f"Cannot read the {self.split} split in {self.builder.data_dir}: {_gist(error)} "
                 "Delete that folder and prepare it again."
             ) from error
+
+    def _records(self) -> Iterable[Any]:
+        import tensorflow_datasets as tfds
+
+        if self.builder.info.file_format in (None, tfds.core.FileFormat.TFRECORD):
+            files = self.builder.info.splits[self.split].filepaths
+            return tf.data.TFRecordDataset([*map(str, files)]).batch(SURVEYED)
+        raw = tfds.decode.DeserializeMethod.RAW_BYTES
+        records = self.builder.as_data_source(split=self.split, deserialize_method=raw)
+        return ([records[row] for row in rows] for rows in sliced(np.arange(self.count), SURVEYED))

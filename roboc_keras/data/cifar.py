@@ -10,7 +10,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from roboc_keras.data.dataset import Dataset, Split
+from roboc_keras.data.dataset import Split
+from roboc_keras.data.pools import Source
 
 _IMAGE_BYTES = 3 * 32 * 32
 _DAMAGE = (
@@ -48,7 +49,7 @@ EDITIONS = {
 }
 
 
-def read_cifar(name: str, folders: Sequence[Path], splits: Collection[str]) -> Dataset | None:
+def read_cifar(name: str, folders: Sequence[Path], splits: Collection[str]) -> Source | None:
     """The dataset from the first of `folders` that has it, or None."""
     for folder in folders:
         for edition in EDITIONS[name]:
@@ -63,7 +64,7 @@ def read_cifar(name: str, folders: Sequence[Path], splits: Collection[str]) -> D
     return None
 
 
-def _read(name: str, edition: _Edition, path: Path, splits: Collection[str]) -> Dataset:
+def _read(name: str, edition: _Edition, path: Path, splits: Collection[str]) -> Source:
     batches = {split: getattr(edition, split) for split in ("train", "test") if split in splits}
     contents = _contents(path, {edition.names}.union(*batches.values()))
     fine = "fine_" if name == "cifar100" else ""
@@ -89,7 +90,7 @@ def _read(name: str, edition: _Edition, path: Path, splits: Collection[str]) -> 
         split: Split(*map(np.concatenate, zip(*map(batch, files), strict=True)))
         for split, files in batches.items()
     }
-    return Dataset.of(name, found, len(names), names)
+    return Source.in_memory(name, found, names)
 
 
 def _contents(path: Path, wanted: set[str]) -> dict[str, bytes]:
@@ -111,7 +112,7 @@ def _unpickled(content: bytes) -> dict[str, Any]:
 
 
 class _Unpickler(pickle.Unpickler):
-    """Runs no code that a file names: NumPy's constructors become inert records, and all else is refused."""
+    """Runs no code from the file: `_Record` stands in for NumPy's constructors, and all else is refused."""
 
     def find_class(self, module: str, name: str) -> Any:
         if module.partition(".")[0] == "numpy" and name in ("_reconstruct", "ndarray", "dtype"):

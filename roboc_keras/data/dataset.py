@@ -1,7 +1,8 @@
 """What every source of data is loaded into."""
 
 import dataclasses
-from collections.abc import Callable, Mapping, Sequence
+import math
+from collections.abc import Callable, Sequence
 from dataclasses import KW_ONLY, dataclass, field
 from functools import cached_property
 from typing import Any
@@ -9,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from roboc_keras.data import description
+from roboc_keras.data.keys import pixel_keys
 from roboc_keras.data.names import outputs_of_labels, positions
 
 SPLITS = ("train", "validation", "test")
@@ -57,13 +59,6 @@ class Dataset:
     held_back: int | None = None
     can_be_tested: bool = True
     _find_copies: Callable[[], np.ndarray] | None = field(default=None, repr=False)
-
-    @classmethod
-    def of(
-        cls, name: str, splits: Mapping[str, Split], classes: int, class_names: Sequence[str] | None
-    ) -> "Dataset":
-        train, validation, test = map(splits.get, SPLITS)
-        return cls(name, train, validation, test, classes, tuple(class_names) if class_names else None)
 
     @property
     def splits(self) -> dict[str, Split]:
@@ -116,3 +111,12 @@ def as_pixels(images: np.ndarray) -> np.ndarray:
     if images.dtype == np.uint8:
         return np.divide(images, 255, dtype=np.float32)
     return images.astype(np.float32, copy=False)
+
+
+def count_copies(train: Split | np.ndarray, test: Split | np.ndarray) -> int:
+    """How many images of `test` have the same pixels, at 8 bits, as some image of `train`."""
+    known, tested = (part.images if isinstance(part, Split) else part for part in (train, test))
+    if known.shape[1:] != tested.shape[1:]:
+        raise ValueError(f"Images of shapes {known.shape[1:]} and {tested.shape[1:]} cannot be compared.")
+    known, tested = (pixel_keys(x.reshape(len(x), 1, math.prod(x.shape[1:]), 1)) for x in (known, tested))
+    return int(np.isin(tested, known).sum())

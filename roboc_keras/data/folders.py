@@ -7,7 +7,6 @@ from collections.abc import Collection, Iterable, Sequence
 
 import numpy as np
 
-from roboc_keras.data.cache import cached_value
 from roboc_keras.data.dataset import SPLITS
 from roboc_keras.data.images import Encoded, is_grey, natural_shape
 from roboc_keras.data.layout import Classes
@@ -18,7 +17,7 @@ from roboc_keras.data.tree import Folder, is_image
 
 
 def read_folders(name: str, layout: dict[str, Classes], splits: Collection[str], legacy: bool) -> Source:
-    # The classes come from one split, whichever splits are asked for.
+    # The same split decides the classes, whichever splits are asked for.
     leading = next(split for split in (*SPLITS, UNSPLIT) if split in layout)
     names = list(layout[leading].folders) if legacy else in_order(layout[leading].folders)
     trains = "train" in splits and leading in ("train", UNSPLIT)
@@ -52,7 +51,7 @@ class ListedFiles(FilePool):
             # Colour is dropped only if no file at all has any.
             return height, width, 1 if channels == 1 and all(map(is_grey, self._files())) else 3
 
-        return cached_value((self.identity, "shape"), self.state, survey).tolist()
+        return self._cached("shape", survey).tolist()
 
     def _files(self) -> Iterable[Encoded]:
         return map(self.root.image, self.paths)
@@ -76,9 +75,9 @@ def _listing(split: str, classes: Classes, names: Sequence[str]) -> ListedFiles:
             f"such as {min(skipped)}.",
             stacklevel=1,
         )
-    if strangers := [name for name in by_class.keys() - set(names) if by_class[name]]:
+    if unknown := [name for name in by_class.keys() - set(names) if by_class[name]]:
         raise ValueError(
-            f"{parent.path} has the classes {listed(sorted(strangers))}, which are not among the dataset's "
+            f"{parent.path} has the classes {listed(sorted(unknown))}, which are not among the dataset's "
             f"{listed(names)}. Use the same folder names in every split."
         )
     groups = [by_class.get(name, []) for name in names]

@@ -9,7 +9,8 @@ from pathlib import Path
 
 import numpy as np
 
-from roboc_keras.data.dataset import Dataset, Split
+from roboc_keras.data.dataset import Split
+from roboc_keras.data.pools import Source
 
 CLASS_NAMES = {
     "mnist": tuple("0123456789"),
@@ -33,7 +34,7 @@ class OtherDatasetError(ValueError):
     """The files are MNIST's where Fashion-MNIST was asked for, or the reverse."""
 
 
-def read_idx(name: str, folders: Sequence[Path], splits: Collection[str]) -> Dataset | None:
+def read_idx(name: str, folders: Sequence[Path], splits: Collection[str]) -> Source | None:
     """The dataset from the first of `folders` that has its files, or None."""
     wanted = {split: stems for split, stems in FILES.items() if split in splits}
     mistaken = None
@@ -44,7 +45,7 @@ def read_idx(name: str, folders: Sequence[Path], splits: Collection[str]) -> Dat
         if all(len(pair) == 2 for pair in paths.values()):
             try:
                 found = {split: _read_split(name, *pair) for split, pair in paths.items()}
-                return Dataset.of(name, found, 10, CLASS_NAMES[name])
+                return Source.in_memory(name, found, CLASS_NAMES[name])
             except OtherDatasetError as error:
                 mistaken = error
     if mistaken:

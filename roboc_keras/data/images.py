@@ -73,20 +73,28 @@ def decode(encoded: Encoded, shape: Shape, white: float | None = None) -> np.nda
         # libjpeg shrinks by 2, 4 or 8 for less than the cost of decoding in full.
         image.draft(None, (draft_side(shape),) * 2)
         is_lossless = image.format in _LOSSLESS
-        image, values = _stored(image, content)
-        encoded.key = _lossless_key(image, values) if is_lossless else file_key(content)
-        if values is None and white and white < 255:
-            values = _values(image)
-        return _fitted(image if values is None else _eight_bit(image, values, white), shape)
+        image, deep = _stored(image, content)
+        needs_scaling = deep is not None or (white is not None and white < 255)
+        if not (is_lossless or needs_scaling):
+            encoded.key = file_key(content)
+            return _fitted(image, shape)
+        values = _values(image) if deep is None else deep
+        encoded.key = pixel_key(values) if is_lossless else file_key(content)
+        if needs_scaling:
+            return _fitted(_eight_bit(image, values, white), shape)
+        return values if values.shape == shape else _fitted(image, shape)
 
 
 def key(encoded: Encoded) -> int:
-    """0 for a damaged file, which is refused only where its pixels are needed."""
+    """The key of the image, or 0 for a damaged file, which is refused once its pixels are needed."""
     try:
         if (content := encoded.read()).startswith(b"\xff\xd8"):
             return file_key(content)
         with _opened(Encoded(encoded.name, content), whole=True) as (image, _):
-            return _lossless_key(*_stored(image, content)) if image.format in _LOSSLESS else file_key(content)
+            if image.format not in _LOSSLESS:
+                return file_key(content)
+            image, deep = _stored(image, content)
+            return pixel_key(_values(image) if deep is None else deep)
     except (ValueError, OSError, RuntimeError, EOFError, zipfile.BadZipFile, zlib.error):
         return 0
 
@@ -101,7 +109,6 @@ def peak(encoded: Encoded) -> tuple[bool, depth.Peak]:
 
 
 def has_over_8_bits(encoded: Encoded) -> bool:
-    """Reads the header alone."""
     with _opened(encoded) as (image, _):
         return _has_over_8_bits(image)
 
@@ -122,7 +129,6 @@ def natural_shape(encoded: Encoded) -> Shape:
 
 
 def is_grey(encoded: Encoded) -> bool:
-    """Reads the header alone."""
     with _opened(encoded) as (image, _):
         return image.mode in _GREY_MODES
 
@@ -153,7 +159,7 @@ def check_pixels(height: int, width: int, subject: str) -> None:
 
 @contextmanager
 def _opened(encoded: Encoded, whole: bool = False) -> Iterator[tuple[Image.Image, bytes]]:
-    """The image, and its bytes if it is to be read `whole`."""
+    """The image, with its bytes if it is to be read `whole`. Otherwise only its header is read."""
     try:
         in_place = not whole and encoded.content is None and encoded.member is None
         content = b"" if in_place else encoded.read()
@@ -173,7 +179,7 @@ def _opened(encoded: Encoded, whole: bool = False) -> Iterator[tuple[Image.Image
 
 
 def _orientation(image: Image.Image) -> int:
-    """The EXIF tag alone counts, as in browsers and in serving; Pillow would also heed XMP."""
+    """The EXIF orientation. Pillow would also read one from XMP, which browsers and serving ignore."""
     image.info.pop("xmp", None)
     image.info.pop("XML:com.adobe.xmp", None)
     orientation = image.getexif().get(ExifTags.Base.Orientation, 1)
@@ -208,7 +214,7 @@ def _values(image: Image.Image) -> np.ndarray:
 
 
 def _low_bytes(content: bytes) -> Image.Image:
-    """Pillow keeps the high bytes of 16-bit colour. Told the other byte order, it keeps the low ones."""
+    """The low bytes of 16-bit colour. Pillow reads only the high ones, so it is told the other byte order."""
 
     def swapped(mode: str) -> str:
         is_big = mode[-1] == "B" or (mode[-1] == "N" and sys.byteorder == "big")
@@ -223,19 +229,15 @@ def _low_bytes(content: bytes) -> Image.Image:
     return image
 
 
-def _lossless_key(image: Image.Image, deep: np.ndarray | None) -> int:
-    return pixel_key(_values(image) if deep is None else deep)
-
-
 def _eight_bit(image: Image.Image, values: np.ndarray, white: float | None) -> Image.Image:
-    """Pillow's own conversion clips 16-bit grey images to white."""
+    """`values` as an 8-bit image in which `white` is 255. Pillow's own conversion would clip, not scale."""
     if image.mode == "F" and white in (None, 65535) and (white is None or values.max() <= 1):
         white = 1
     elif white is None:  # A stray 16-bit file among 8-bit ones.
         white = 65535
         if 0 < values.max() < 2**14:
             raise ValueError(f"it is a 16-bit file whose values reach only {values.max()}. {depth.REMEDY}")
-    depth.require_within(values, white)
+    values = depth.within(values, white)
     # The high byte is also what TensorFlow keeps of a 16-bit PNG.
     levels = (values // 256 if white == 65535 else np.rint(values * (255 / white))).astype(np.uint8)
     if "transparency" in image.info:
@@ -255,7 +257,8 @@ def _opaque(image: Image.Image) -> Image.Image:
 def _fitted(image: Image.Image, shape: Shape) -> np.ndarray:
     image = _resized(_opaque(image), shape)
     mode = "L" if shape[2] == 1 else "RGB"
-    return np.asarray(image if image.mode == mode else image.convert(mode)).reshape(shape)
+    content = (image if image.mode == mode else image.convert(mode)).tobytes()
+    return np.frombuffer(content, np.uint8).reshape(shape)
 
 
 def _resized(image: Image.Image, shape: Shape) -> Image.Image:

@@ -39,10 +39,10 @@ def find_splits(root: Folder, splits_inside_classes: bool) -> dict[str, Classes]
         )
     if splits_inside_classes and (inside := _splits_inside_classes(root)):
         return inside
-    said = split_names.splits_among(root.folders)
-    contents = {name: _contents(root.folders[name], meaning.split) for name, meaning in said.items()}
+    candidates = split_names.splits_among(root.folders)
+    contents = {name: _contents(root.folders[name], meaning.split) for name, meaning in candidates.items()}
     # A folder named "train" that holds no folders is a class (railway trains), and not a split.
-    labelled = {name: meaning for name, meaning in said.items() if contents[name].folders}
+    labelled = {name: meaning for name, meaning in candidates.items() if contents[name].folders}
     if found := split_names.assigned(labelled, f"{root.path} has two folders"):
         if others := [name for name in root.folders if name not in found.values()]:
             if len(found) == 1:
@@ -51,10 +51,10 @@ def find_splits(root: Folder, splits_inside_classes: bool) -> dict[str, Classes]
                 f"Skipped {listed(others)} in {root.path}: not a split of class folders.", stacklevel=1
             )
         return {split: Classes(contents[name], contents[name].folders) for split, name in found.items()}
-    if len({meaning.split for meaning in said.values()}) > 1:
+    if len({meaning.split for meaning in candidates.values()}) > 1:
         raise NoClassFoldersError(
-            f"{listed(list(said))} in {root.path} are splits, but hold no class folders. Arrange the images "
-            "as SPLIT/CLASS/IMAGE, or list them with their labels in a CSV file."
+            f"{listed(list(candidates))} in {root.path} are splits, but hold no class folders. Arrange the "
+            "images as SPLIT/CLASS/IMAGE, or list them with their labels in a CSV file."
         )
     if (inner := _lone_folder(root)) and inner.folders and _is_wrapper(inner):
         return find_splits(inner, splits_inside_classes)
@@ -78,7 +78,7 @@ def _lone_folder(folder: Folder) -> Folder | None:
 
 
 def _is_wrapper(folder: Folder) -> bool:
-    """Whether a lone folder is only an extra level. One with more images than subfolders is a class."""
+    """Whether a lone folder only wraps the data. If it holds more images than subfolders, it is a class."""
     return not folder.holds_images or len(folder.folders) > len(folder.files)
 
 
@@ -97,7 +97,7 @@ def _contents(folder: Folder, split: str) -> Folder:
         meaning, words = split_names.parsed(inner.path.name), split_names.words(inner.path.name)
         repeats = meaning is not None and meaning.split == split
         generic = bool(words) and all(map(split_names.is_filler, words))
-        # Training cannot have a single class, but a test split can.
+        # A lone folder inside the training split cannot be its only class. Inside a test split, it can.
         if not (repeats or generic or (split == "train" and inner.folders and not inner.holds_images)):
             break
         folder = inner
@@ -108,10 +108,10 @@ def _splits_inside_classes(root: Folder) -> dict[str, Classes]:
     """The layout `CLASS/train/IMAGE` beside `CLASS/test/IMAGE`."""
     found: dict[str, Classes] = {}
     for name, folder in root.folders.items():
-        said = split_names.splits_among(folder.folders)
-        if not said or len(said) < len(folder.folders) or folder.holds_images:
+        candidates = split_names.splits_among(folder.folders)
+        if not candidates or len(candidates) < len(folder.folders) or folder.holds_images:
             return {}
-        for split, inner in split_names.assigned(said, f"{folder.path} has two folders").items():
+        for split, inner in split_names.assigned(candidates, f"{folder.path} has two folders").items():
             if not folder.folders[inner].holds_images:
                 return {}
             found.setdefault(split, Classes(root, {})).folders[name] = folder.folders[inner]

@@ -14,7 +14,7 @@ from roboc_keras.data import catalog, idx
 from roboc_keras.data.cifar import read_cifar
 from roboc_keras.data.dataset import SPLITS, Dataset, Split
 from roboc_keras.data.paths import FILE_SUFFIXES, read_path
-from roboc_keras.data.pools import MemoryPool, Source
+from roboc_keras.data.pools import Source
 from roboc_keras.data.selection import Options, select
 from roboc_keras.data.shapes import Request
 from roboc_keras.data.sketch import Sketch
@@ -72,7 +72,7 @@ def _source(name_or_path: str | Path, data_dir: str | Path | None, options: Opti
     path = Path(name).expanduser()
     built_in = isinstance(name_or_path, str) and name in (SAMPLE, *catalog.CLASSICS)
     if not built_in and path.exists():
-        return read_path(path.resolve(), options)
+        return read_path(path, options)
     if not built_in and (isinstance(name_or_path, Path) or not _could_be_name(name)):
         raise FileNotFoundError(f"There is no folder or file {path.absolute()}.")
 
@@ -85,9 +85,8 @@ def _source(name_or_path: str | Path, data_dir: str | Path | None, options: Opti
         wanted = [split for split in ("train", "test") if split in options.splits]
         if not wanted:
             raise ValueError(f"{name} has no validation split, only train, test.")
-        if dataset := _read_sample(wanted) if name == SAMPLE else _read_archives(name, folder, wanted):
-            pools = {split: MemoryPool((name, split), data) for split, data in dataset.splits.items()}
-            return Source.opened(name, pools, dataset.classes, dataset.class_names, named=True)
+        if source := _read_sample(wanted) if name == SAMPLE else _read_archives(name, folder, wanted):
+            return source
     return catalog.read_catalog(name, folder)
 
 
@@ -98,16 +97,16 @@ def _could_be_name(text: str) -> bool:
     return shaped is not None and not is_file and not Path(shaped[1]).is_dir()
 
 
-def _read_sample(splits: Collection[str]) -> Dataset:
+def _read_sample(splits: Collection[str]) -> Source:
     with np.load(Path(__file__).parent / "sample" / "fashion_mnist.npz") as arrays:
         found = {
             split: Split(arrays[f"x_{split}"], arrays[f"y_{split}"].astype(np.int64)) for split in splits
         }
-    return Dataset.of(SAMPLE, found, 10, idx.CLASS_NAMES["fashion_mnist"])
+    return Source.in_memory(SAMPLE, found, idx.CLASS_NAMES["fashion_mnist"])
 
 
-def _read_archives(name: str, data_dir: Path | None, splits: Collection[str]) -> Dataset | None:
-    """The original files need neither the network nor TFDS, whose checksums would refuse a repacked copy."""
+def _read_archives(name: str, data_dir: Path | None, splits: Collection[str]) -> Source | None:
+    """The set from its original files, if they are there. TFDS would refuse a repacked copy of them."""
     root = data_dir or Path(os.environ.get("TFDS_DATA_DIR") or Path.home() / "tensorflow_datasets")
     folders = [root, root / name, root / "downloads" / "manual"]
     if name not in idx.CLASS_NAMES:

@@ -7,7 +7,7 @@ from collections.abc import Collection, Sequence
 
 
 def normalised(name: str) -> str:
-    """macOS writes an accent apart from its letter, and other systems join them.
+    """`name` in Unicode's composed form, since macOS stores an accent apart from its letter.
 
     Bytes that are not UTF-8, which Python carries as surrogates, are read as Latin-1.
     """
@@ -92,7 +92,7 @@ def _are_outputs(names: Sequence[str], classes: int) -> bool:
 
 
 def _loosely(name: str) -> str:
-    """A folder cannot be named "T-shirt/top", so case, separators and leading zeros are ignored."""
+    """`name` without case, separators and leading zeros, since no folder can be named "T-shirt/top"."""
     if name.isdecimal():
         return name.lstrip("0")
     return re.sub(r"(?<=\w)[\s_/\\:-]+(?=\w)", " ", normalised(name).casefold().strip())

@@ -13,15 +13,15 @@ from typing import IO
 import numpy as np
 from numpy.lib import format as npy
 
+from roboc_keras.arrays import read_header
 from roboc_keras.data import split_names
 from roboc_keras.data.cache import stamp
 from roboc_keras.data.dataset import SPLITS
 from roboc_keras.data.images import check_pixels
 from roboc_keras.data.names import in_order, listed, normalised
 from roboc_keras.data.pools import UNSPLIT, ArrayPool, Source
-from roboc_keras.data.shapes import chunk_rows
 from roboc_keras.data.tree import opened_zip
-from roboc_keras.inputs import checked
+from roboc_keras.inputs import checked_labels
 
 MAX_CLASSES = 1_000_000
 MAX_IMAGES = 20_000_000
@@ -44,7 +44,7 @@ def read_npz(path: Path, splits: Collection[str], legacy: bool) -> Source:
     names = _class_names(_Array(path, "class_names")) if "class_names" in stored else None
     classes, names = _read_labels(pools, labels, names, legacy)
 
-    # Test labels alone may simply lack a class, so only data to train on is renumbered.
+    # Labels 1 to 10 become 0 to 9, but only in data to train on: a test split may simply lack a class.
     is_one_hot = any(math.prod(array.shape[1:]) > 1 for array in labels.values())
     if not (names or legacy or is_one_hot) and pools.keys() & {"train", UNSPLIT}:
         used = np.unique(np.concatenate([pool.labels for pool in pools.values()]))
@@ -58,22 +58,22 @@ def read_npz(path: Path, splits: Collection[str], legacy: bool) -> Source:
 
 def _keys_of(role: frozenset[str], path: Path, stored: Sequence[str]) -> dict[str, str]:
     """Each split's array of images or of labels: `x_train` or `train_images`, but not `x_train_noisy`."""
-    said = {}
+    candidates = {}
     for key in stored:
         words = set(split_names.words(key))
         holds = _LABEL_WORDS if words & _LABEL_WORDS else _IMAGE_WORDS
         meaning = split_names.parsed(key)
         if meaning and holds == role and words & role and role.issuperset(meaning.rest):
-            said[key] = meaning
+            candidates[key] = meaning
     plain = [key for key in stored if key.lower() in role]
-    found = split_names.assigned(said, f"{path} has two arrays")
+    found = split_names.assigned(candidates, f"{path} has two arrays")
     return found or ({UNSPLIT: plain[0]} if len(plain) == 1 else {})
 
 
 def _paired_keys(path: Path, stored: Sequence[str], wanted: Collection[str]) -> dict[str, tuple[str, str]]:
     images, labels = (_keys_of(role, path, stored) for role in (_IMAGE_WORDS, _LABEL_WORDS))
     spelt = {key.lower(): key for key in stored}
-    # An evaluation writes these two keys, and all of its images are for testing.
+    # These are the keys of an evaluation's adversarial.npz, whose images are all test images.
     if "test" in wanted and "test" not in images and {"images", "labels"} <= spelt.keys():
         images.pop(UNSPLIT, None)
         images["test"], labels["test"] = spelt["images"], spelt["labels"]
@@ -91,23 +91,15 @@ class _Array:
     def __init__(self, path: Path, key: str) -> None:
         self.path, self.key = path, key
         with self._opened() as (member, size):
-            old = npy.read_magic(member) == (1, 0)
-            header = npy.read_array_header_1_0(member) if old else npy.read_array_header_2_0(member)
-            self.shape, self.fortran_order, self.dtype = header
+            self.shape, self.fortran_order, self.dtype = read_header(member, size)
             self.offset = member.tell()
-            if self.dtype.hasobject:
-                raise ValueError("Object arrays are unsafe to read. Save numbers or text, not objects.")
-            self.bytes = math.prod(self.shape) * self.dtype.itemsize
-            held = size - self.offset
-            if self.bytes != held or min(self.shape, default=0) < 0 or not self.dtype.itemsize:
-                raise ValueError(f"its header claims {self.dtype} {self.shape}, but it holds {held:,} bytes.")
 
     def __str__(self) -> str:
         return f"{self.key} in {self.path}"
 
     def whole(self) -> np.ndarray:
         with self._opened() as (member, _):
-            if self.bytes > MAX_WHOLE_BYTES:
+            if math.prod(self.shape) * self.dtype.itemsize > MAX_WHOLE_BYTES:
                 raise ValueError(
                     f"it must be read whole, but is over the limit of {MAX_WHOLE_BYTES:,} bytes."
                 )
@@ -159,8 +151,8 @@ class _Images(ArrayPool):
     def natural_shape(self) -> Sequence[int]:
         return self.shape
 
-    def _chunks(self) -> Iterator[np.ndarray]:
-        return map(_channels_last, self.array.chunks(chunk_rows(self.shape)))
+    def _read(self, rows: int) -> Iterator[np.ndarray]:
+        return map(_channels_last, self.array.chunks(rows))
 
 
 def _channels_last(images: np.ndarray) -> np.ndarray:
@@ -196,10 +188,12 @@ def _read_labels(
         with arrays[split].blamed():
             values = stored[split]
             if split in words:
-                if strangers := set(words[split]) - index.keys():
-                    raise ValueError(f"{listed(sorted(strangers))} is not in class_names.")
+                if unknown := set(words[split]) - index.keys():
+                    raise ValueError(f"{listed(sorted(unknown))} is not in class_names.")
                 values = np.array([index[word] for word in words[split]])
-            _, pool.labels = checked(np.zeros((pool.count, 1, 1, 1), np.uint8), values, allow_uint8=True)
+            pool.labels = checked_labels(values)
+            if len(pool.labels) != pool.count:  # Text labels with several columns.
+                raise ValueError("each image needs exactly one label.")
             classes = max(classes, int(pool.labels.max()) + 1, *values.shape[1:])
             if classes > (most := len(index) or MAX_CLASSES):
                 raise ValueError(f"the labels need {classes:,} classes, but there can be at most {most:,}.")

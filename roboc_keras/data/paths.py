@@ -18,6 +18,9 @@ FILE_SUFFIXES = (".npz", ".zip", *TABLE_SUFFIXES)
 
 
 def read_path(path: Path, options: Options) -> Source:
+    # Download caches and DVC link a file's name to a target without a suffix, which tells no format.
+    hides_format = path.is_file() and path.resolve().suffix.lower() not in FILE_SUFFIXES
+    path = path.parent.resolve() / path.name if hides_format else path.resolve()
     suffix = path.suffix.lower()
     if path.is_dir():
         return _read_tree(str(path), DiskFolder(path), options)
@@ -40,8 +43,10 @@ def _read_tree(name: str, root: Folder, options: Options) -> Source:
         layout = find_splits(root, splits_inside_classes=not options.legacy)
     except NoClassFoldersError as error:
         if not tables:
-            said = split_names.splits_among([name for name, folder in root.folders.items() if folder.tables])
-            if not (found := split_names.assigned(said, f"{root.path} has two folders")):
+            candidates = split_names.splits_among(
+                [name for name, folder in root.folders.items() if folder.tables]
+            )
+            if not (found := split_names.assigned(candidates, f"{root.path} has two folders")):
                 raise
             folders = {split if len(found) > 1 else UNSPLIT: root.folders[found[split]] for split in found}
             return read_split_tables(name, folders)

@@ -1,49 +1,56 @@
-"""What each reader returns: labelled images as they are stored, not yet decoded, scaled or held back."""
+"""What each reader returns: labelled images as they are stored, not yet decoded, scaled or held back.
+
+A *pool* is the images of one stored split. Data without splits is one pool, which is divided later.
+"""
 
 import itertools
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from functools import cached_property
-from typing import ClassVar
+from functools import cached_property, partial
+from typing import Any, ClassVar
 
 import numpy as np
 
 from roboc_keras.data import batches, images
 from roboc_keras.data.cache import cached, cached_value, checksum
 from roboc_keras.data.dataset import Split
-from roboc_keras.data.depth import Peak, require_within
+from roboc_keras.data.depth import Peak, within
 from roboc_keras.data.images import Encoded, Shape
 from roboc_keras.data.keys import pixel_keys
-from roboc_keras.data.shapes import SURVEYED, chunk_rows
+from roboc_keras.data.shapes import MOST_CHUNK_ROWS, SURVEYED, chunk_rows
 
 UNSPLIT = "all images"
 
 
 class Pool(ABC):
-    """The images of one stored split. `identity` and `state` name them in the cache."""
+    """For the cache, `identity` says which images these are, and `state` changes whenever they do."""
 
     NOMINAL_WHITE: ClassVar[int]
+    """The white that runs without a sketch assumed for integers."""
     identity: object
     state: object
     labels: np.ndarray
     paths: Sequence[str] | None = None
+    _keys_from_loading: np.ndarray | None = None
+    """Loading every image gives the keys too, which spares a second pass."""
 
     @abstractmethod
     def natural_shape(self) -> Sequence[int]: ...
 
     @cached_property
     def keys(self) -> np.ndarray:
-        return cached_value((self.identity, "keys"), self.state, self._keys)
+        known = self._keys_from_loading
+        return self._cached("keys", self._keys if known is None else lambda: known)
 
     @cached_property
     def has_usual_range(self) -> bool:
         """Whether a sample holds only 8-bit images, or floats in [0, 1]. If so, `peak` is not needed."""
-        return bool(cached_value((self.identity, "usual range"), self.state, self._has_usual_range))
+        return bool(self._cached("usual range", self._has_usual_range))
 
     @cached_property
     def peak(self) -> Peak:
-        value, is_float = cached_value((self.identity, "peak"), self.state, self._peak)
+        value, is_float = self._cached("peak", self._peak)
         return Peak(float(value), bool(is_float))
 
     def load(self, shape: Shape, white: float | None, split: str, chosen: np.ndarray) -> Split:
@@ -52,6 +59,9 @@ class Pool(ABC):
         state = self.state, white, checksum(chosen)
         pixels = cached(identity, state, int(chosen.sum()), lambda: self._pixels(shape, white, chosen))
         return Split(pixels, self.labels[chosen])
+
+    def _cached(self, name: str, compute: Callable[[], Any]) -> np.ndarray:
+        return cached_value((self.identity, name), self.state, compute)
 
     @abstractmethod
     def _keys(self) -> np.ndarray: ...
@@ -90,17 +100,21 @@ class Source:
         class_names: Sequence[str] | None,
         named: bool = False,
     ) -> "Source":
-        def opener(pool: Pool) -> Callable[[], Pool]:
-            return lambda: pool
+        return cls(
+            name, {split: partial(pools.__getitem__, split) for split in pools}, classes, class_names, named
+        )
 
-        return cls(name, {split: opener(pool) for split, pool in pools.items()}, classes, class_names, named)
+    @classmethod
+    def in_memory(cls, name: str, splits: Mapping[str, Split], class_names: Sequence[str]) -> "Source":
+        """A named set that was read whole."""
+        pools = {split: MemoryPool((name, split), data) for split, data in splits.items()}
+        return cls.opened(name, pools, len(class_names), class_names, named=True)
 
 
 class FilePool(Pool):
     """Encoded images."""
 
     NOMINAL_WHITE = 65535
-    _decoded_keys: np.ndarray | None = None
 
     @abstractmethod
     def _files(self) -> Iterable[Encoded]: ...
@@ -109,15 +123,13 @@ class FilePool(Pool):
     def _sample(self) -> Iterable[Encoded]: ...
 
     def _keys(self) -> np.ndarray:
-        if self._decoded_keys is not None:
-            return self._decoded_keys
         return np.fromiter(batches.each(images.key, self._files()), np.uint64)
 
     def _has_usual_range(self) -> bool:
         return not any(map(images.has_over_8_bits, self._sample()))
 
     def _peak(self) -> Peak:
-        # Files of over 8 bits take precedence, since 8-bit files beside them say nothing about their range.
+        # If any file has over 8 bits, only such files count: 8-bit ones say nothing about their range.
         return max(batches.each(images.peak, self._files()))[1]
 
     def _pixels(self, shape: Shape, white: float | None, chosen: np.ndarray) -> Iterator[np.ndarray]:
@@ -126,7 +138,7 @@ class FilePool(Pool):
             keys.append(chunk_keys)
             yield pixels
         if chosen.all():
-            self._decoded_keys = np.concatenate(keys)
+            self._keys_from_loading = np.concatenate(keys)
 
 
 class ArrayPool(Pool):
@@ -135,14 +147,17 @@ class ArrayPool(Pool):
     NOMINAL_WHITE = 255
 
     @abstractmethod
-    def _chunks(self) -> Iterator[np.ndarray]:
+    def _read(self, rows: int) -> Iterator[np.ndarray]:
         """The stored values, `(rows, H, W, C)` at a time."""
+
+    def _chunks(self, most: int = MOST_CHUNK_ROWS) -> Iterator[np.ndarray]:
+        return self._read(min(chunk_rows(self.natural_shape()), most))
 
     def _keys(self) -> np.ndarray:
         return np.concatenate([pixel_keys(chunk) for chunk in self._chunks()])
 
     def _has_usual_range(self) -> bool:
-        first = next(self._chunks())[:SURVEYED]
+        first = next(self._chunks(SURVEYED))[:SURVEYED]
         return bool(first.max() > 1 if first.dtype == np.uint8 else _is_float(first) and 0 < first.max() <= 1)
 
     def _peak(self) -> Peak:
@@ -152,8 +167,10 @@ class ArrayPool(Pool):
         )
 
     def _pixels(self, shape: Shape, white: float | None, chosen: np.ndarray) -> Iterator[np.ndarray]:
-        start = 0
+        start, keys, is_whole = 0, [], chosen.all()
         for chunk in self._chunks():
+            if is_whole:
+                keys.append(pixel_keys(chunk))
             wanted = chosen[start : start + len(chunk)]
             start += len(chunk)
             if wanted.any():
@@ -162,6 +179,8 @@ class ArrayPool(Pool):
                 except ValueError as error:
                     raise ValueError(f"Cannot use {self}: {error}.") from error
                 yield from batches.converted(pixels, shape)
+        if is_whole:
+            self._keys_from_loading = np.concatenate(keys)
 
 
 class MemoryPool(ArrayPool):
@@ -176,17 +195,16 @@ class MemoryPool(ArrayPool):
     def natural_shape(self) -> Sequence[int]:
         return self.split.images.shape[1:]
 
-    @cached_property
-    def keys(self) -> np.ndarray:
-        """Not kept on disk, so that a named set at its own size needs no cache folder."""
-        return self._keys()
-
     def load(self, shape: Shape, white: float | None, split: str, chosen: np.ndarray) -> Split:
         as_stored = shape == self.natural_shape() and white is None and chosen.all()
         return self.split if as_stored else super().load(shape, white, split, chosen)
 
-    def _chunks(self) -> Iterator[np.ndarray]:
-        return batches.sliced(self.split.images, chunk_rows(self.natural_shape()))
+    def _cached(self, name: str, compute: Callable[[], Any]) -> np.ndarray:
+        """Nothing is kept on disk, so that a named set at its own size needs no cache folder."""
+        return np.asarray(compute())
+
+    def _read(self, rows: int) -> Iterator[np.ndarray]:
+        return batches.sliced(self.split.images, rows)
 
 
 def _is_float(values: np.ndarray) -> bool:
@@ -198,7 +216,7 @@ def _scaled(values: np.ndarray, white: float | None) -> np.ndarray:
     if values.dtype == np.uint8 and (white is None or white >= 255):
         return values
     white = white or 1
-    require_within(values, white)
+    values = within(values, white)
     if white == 255 and not _is_float(values):
         return values.astype(np.uint8)
     pixels = values.astype(np.float32, copy=False)

@@ -10,7 +10,6 @@ from functools import partial
 
 import numpy as np
 
-from roboc_keras.data.copies import copied_rows
 from roboc_keras.data.dataset import SPLITS, Dataset, Split
 from roboc_keras.data.depth import inferred_white
 from roboc_keras.data.pools import UNSPLIT, Pool, Source
@@ -23,7 +22,7 @@ _ONE_IN = 10
 
 @dataclass(frozen=True)
 class Options:
-    """The arguments of `load`. `past` is empty unless `trained_on` was a sketch."""
+    """The arguments of `load`. `trained_here` is `trained_on=True`, and `past` the sketch given there."""
 
     request: Request
     splits: Collection[str]
@@ -39,6 +38,7 @@ class Options:
 
 
 def select(source: Source, options: Options) -> Dataset:
+    """Load the wanted splits. `chosen` marks, for each, the images of its pool that belong to it."""
     stored = _stored_splits(source, options)
     pools = {split: source.pools[name]() for split, name in stored.items()}
     chosen = {split: np.ones(len(pool.labels), bool) for split, pool in pools.items()}
@@ -53,7 +53,7 @@ def select(source: Source, options: Options) -> Dataset:
     if not chosen or ("train" in pools and "train" not in chosen):
         raise ValueError(f"{source.name} has too few different images to hold a tenth back for testing.")
 
-    # The default shape comes from one split, whichever splits are asked for.
+    # The same split decides the default shape, whichever splits are asked for.
     leading = next(source.pools[name] for name in (*SPLITS, UNSPLIT) if name in source.pools)
     shape = options.request.shape(lambda: leading().natural_shape())
     whites = {split: _white(source, pools[split], options) for split in chosen}
@@ -65,7 +65,7 @@ def select(source: Source, options: Options) -> Dataset:
         seen = [Part.of(name, rule, pools[name].keys[chosen[name]]) for name in found if name != "test"]
         sketch = Sketch((*options.past.parts, *seen), whites["train"]).to_json()
         if "test" in found and held_back is None and not source.named:
-            _warn_of_copies(source.name, found["train"], found["test"])
+            _warn_of_copies(source.name, found["test"], _copies(source, pools["test"], chosen["test"]))
     beside_train = "test" in found and "train" in source.pools and stored["test"] != "train"
     return Dataset(
         source.name,
@@ -137,11 +137,12 @@ def _unseen(
 
 
 def _copies(source: Source, pool: Pool, chosen: np.ndarray) -> np.ndarray:
+    """For each of the `chosen` images, whether the training split holds it too."""
     return np.isin(pool.keys[chosen], source.pools["train"]().keys)
 
 
-def _warn_of_copies(name: str, train: Split, test: Split) -> None:
-    rows = copied_rows(train.images, test.images)
+def _warn_of_copies(name: str, test: Split, copies: np.ndarray) -> None:
+    rows = np.flatnonzero(copies)
     # Blank images are alike without being copied.
     if any(np.ptp(test.images[row], axis=(0, 1)).any() for row in rows):
         warnings.warn(
@@ -155,7 +156,12 @@ def _white(source: Source, pool: Pool, options: Options) -> float | None:
     if options.max_value:
         return options.max_value
     known = options.past.max_value
-    if known and not source.named and (known < 255 or not pool.has_usual_range) and pool.peak.suits(known):
+    if (
+        known
+        and not source.named
+        and (known < 255 or not pool.has_usual_range)
+        and pool.peak.fits_under(known)
+    ):
         return known
     if pool.has_usual_range or pool.peak.value == 0:
         return None
@@ -164,4 +170,4 @@ def _white(source: Source, pool: Pool, options: Options) -> float | None:
     # One scale serves every split, though the brightest pixel may lie in only one of them.
     others = (opened() for opened in source.pools.values())
     highest = max(other.peak for other in others if not other.has_usual_range)
-    return inferred_white(highest if pool.peak.suits(highest.value) else pool.peak, source.name)
+    return inferred_white(highest if pool.peak.fits_under(highest.value) else pool.peak, source.name)

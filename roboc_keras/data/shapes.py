@@ -10,6 +10,8 @@ import numpy as np
 from roboc_keras.data.images import Shape, check_pixels
 
 SURVEYED = 200
+"""How many images are looked at to choose the default shape and the range of values."""
+MOST_CHUNK_ROWS = 2048
 _LONGEST_KEPT_SIDE = 512
 _LONGEST_CHOSEN_SIDE = 128
 _CHUNK_BYTES = 2**23
@@ -55,7 +57,7 @@ def typical_shape(shapes: Sequence[Shape]) -> Shape:
 
 def chunk_rows(*shapes: Sequence[int]) -> int:
     """How many images of the largest of these shapes to handle at a time."""
-    return int(np.clip(_CHUNK_BYTES // max(np.prod(shape) for shape in shapes), 1, 2048))
+    return int(np.clip(_CHUNK_BYTES // max(np.prod(shape) for shape in shapes), 1, MOST_CHUNK_ROWS))
 
 
 def _is_count(value: Any) -> bool:

@@ -27,7 +27,7 @@ _SPLIT_WORD = re.compile(f"({'|'.join(_SPLIT_OF)})(?:{_FILLER})?")
 
 
 class SplitName(NamedTuple):
-    """`rest` holds the words that say something else, such as "seg" in `seg_train`."""
+    """`rest` holds the other words, such as "seg" in `seg_train`. A plain name is a usual one with none."""
 
     split: str
     rest: tuple[str, ...]
@@ -45,33 +45,35 @@ def is_filler(word: str) -> bool:
 
 
 def parsed(name: str) -> SplitName | None:
-    """None unless the name speaks of exactly one split."""
+    """The split that `name` stands for, or None unless it names exactly one."""
     matches = {word: _SPLIT_WORD.fullmatch(word) for word in words(name)}
-    said = [match[1] for match in matches.values() if match]
-    if len({_SPLIT_OF[word] for word in said}) != 1:
+    split_words = [match[1] for match in matches.values() if match]
+    if len({_SPLIT_OF[word] for word in split_words}) != 1:
         return None
     rest = tuple(word for word, match in matches.items() if not match and not is_filler(word))
-    return SplitName(_SPLIT_OF[said[0]], rest, not rest and said[0] in _USUAL_WORDS)
+    return SplitName(_SPLIT_OF[split_words[0]], rest, not rest and split_words[0] in _USUAL_WORDS)
 
 
 def splits_among(names: Collection[str]) -> dict[str, SplitName]:
     """Those of the sibling `names` that are splits, unlike the classes `bullet_train` and `test_tube`."""
-    said = {name: meaning for name in names if (meaning := parsed(name))}
-    kinds = {meaning.split for meaning in said.values()}
+    candidates = {name: meaning for name in names if (meaning := parsed(name))}
+    kinds = {meaning.split for meaning in candidates.values()}
     if len(kinds) == len(names):
-        return said
+        return candidates
 
     def has_partner(meaning: SplitName) -> bool:
-        return any(other.rest == meaning.rest and other.split != meaning.split for other in said.values())
+        return any(
+            other.rest == meaning.rest and other.split != meaning.split for other in candidates.values()
+        )
 
-    return {name: meaning for name, meaning in said.items() if meaning.is_plain or has_partner(meaning)}
+    return {name: meaning for name, meaning in candidates.items() if meaning.is_plain or has_partner(meaning)}
 
 
-def assigned(said: dict[str, SplitName], subject: str) -> dict[str, str]:
+def assigned(candidates: dict[str, SplitName], subject: str) -> dict[str, str]:
     """The name that provides each split. `test` is preferred to `test2`, and `eval` fills what is missing."""
     found: dict[str, str] = {}
     for split in (*_USUAL, "either"):
-        names = [name for name, meaning in said.items() if meaning.split == split]
+        names = [name for name, meaning in candidates.items() if meaning.split == split]
         names = [name for name in names if name.lower() in _USUAL_WORDS] or names
         if len(names) > 1:
             raise ValueError(f"{subject} for one split: {listed(names)}. Keep one of them.")

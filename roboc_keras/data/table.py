@@ -29,6 +29,7 @@ _FILES = (
 )
 _SPLITS = ("split", "set", "subset", "dataset", "partition", "usage")
 _MISSING = frozenset({"", "nan", "NaN", "NA", "N/A", "n/a", "#N/A", "NULL", "null"})
+_UTF16_MARKS = ("\udcff\udcfe", "\udcfe\udcff")
 _NUMBER = re.compile(r"[-+]?\d*[.,]?\d+([eE][-+]?\d+)?")
 
 
@@ -116,19 +117,21 @@ class Table:
         return next((self._names.index(name) for name in names if self._names.count(name) == 1), None)
 
     def _pixel_columns(self, header: Sequence[str], label: int | None) -> list[int]:
-        """Pixel columns share a name, such as `pixel7` or `3x12`, unlike an index or a note."""
+        """The columns whose names differ only in their numbers, as in `pixel7` or `3x12`."""
         columns = [column for column in range(self._width) if column not in (label, self.split)]
         if not self.has_header:
             return columns
         usual = self._names[columns[len(columns) // 2]]
         columns = [column for column in columns if self._names[column] == usual and header[column].strip()]
-        # Columns that were moved keep their numbers.
+        # The numbers give the order, even where columns have been moved.
         return sorted(columns, key=lambda column: [*map(int, re.findall(r"\d{1,9}", header[column]))])
 
     def _find_start(self) -> tuple[str, int, list[str] | None]:
         """The delimiter, the number of the first line of data, and the header. Titles may come before it."""
         previous: list[str] = []
         for number, line in enumerate(itertools.islice(self._lines(), _SEARCHED_LINES), start=1):
+            if line.startswith(_UTF16_MARKS):
+                raise NoLabelsError(f"{self.path} is in UTF-16. Save it as UTF-8.")
             delimiter = max(";\t,|", key=line.count)
             cells = next(self._parsed([line], delimiter), Row(number, [])).cells
             names = set(map(_column_name, cells))

@@ -52,7 +52,7 @@ def _source(name: str, tables: Mapping[str, Table]) -> Source:
 
 
 def _labelled_tables(folder: Folder, paths: Sequence[str]) -> dict[str, Table]:
-    """A contest's `test.csv` has no labels, and those in its `sample_submission.csv` are made up."""
+    """The table of each split. It skips a contest's unlabelled `test.csv` and `sample_submission.csv`."""
     tables, skipped = {}, []
     for path in paths:
         try:
@@ -66,8 +66,8 @@ def _labelled_tables(folder: Folder, paths: Sequence[str]) -> dict[str, Table]:
         raise skipped[0] if skipped else NoLabelsError(f"{folder.path} holds no table of labels.")
     for reason in skipped:
         warnings.warn(f"Skipped a table: {reason}", stacklevel=1)
-    said = {stem: meaning for stem in tables if (meaning := split_names.parsed(stem))}
-    found = split_names.assigned(said, f"{folder.path} has two tables")
+    candidates = {stem: meaning for stem in tables if (meaning := split_names.parsed(stem))}
+    found = split_names.assigned(candidates, f"{folder.path} has two tables")
     if len(found) > 1:
         return {split: tables[stem] for split, stem in found.items()}
     if len(tables) > 1:
@@ -206,7 +206,7 @@ class _PixelPool(ArrayPool):
     def natural_shape(self) -> Sequence[int]:
         return self.pixels.values.shape[1:]
 
-    def _chunks(self) -> Iterator[np.ndarray]:
-        for rows in sliced(self.rows, chunk_rows(self.natural_shape())):
-            values = np.asarray(self.pixels.values[rows])
+    def _read(self, rows: int) -> Iterator[np.ndarray]:
+        for chunk in sliced(self.rows, rows):
+            values = np.asarray(self.pixels.values[chunk])
             yield values.astype(np.uint8) if self.pixels.are_bytes else values

@@ -18,7 +18,10 @@ MAX_EXPANSION = 1100  # Deflate cannot compress by more than 1,032 to 1.
 MAX_DEPTH = 100
 TABLE_SUFFIXES = (".csv", ".tsv")
 _SYSTEM_NAMES = frozenset(
-    {"__macosx", "thumbs.db", "ehthumbs.db", "desktop.ini", "$recycle.bin", "@eadir", "icon\r", "lost+found"}
+    {
+        *("__macosx", "__pycache__", "thumbs.db", "ehthumbs.db", "desktop.ini", "$recycle.bin", "@eadir"),
+        *("icon\r", "lost+found"),
+    }
 )
 
 

@@ -56,13 +56,13 @@ def matched(dataset: data.Dataset, classifier: keras.Model, classes: int) -> dat
 
 
 def _refuse_contradicted_order(answers: np.ndarray, labels: np.ndarray, names: list[str]) -> None:
-    """The order that fits best is only suggested: fitted to the test images, it could flatter the model."""
+    """Raise if another order fits far better. Using it would flatter the model, so it is only suggested."""
     from scipy import optimize
 
     answers, labels = answers[answers >= 0], labels[answers >= 0]
     if np.count_nonzero(answers != labels) < -math.log2(_SIGNIFICANCE):
         return
-    # Only the classes that occur, so that a model with very many outputs needs no square of them.
+    # The confusion matrix has only the classes that occur, since a model may have very many outputs.
     occurring, indices = np.unique([labels, answers], return_inverse=True)
     labels, answers = indices.reshape(2, -1)
     shares = np.zeros((len(occurring),) * 2)
@@ -86,14 +86,11 @@ def _refuse_contradicted_order(answers: np.ndarray, labels: np.ndarray, names: l
 
 def _is_better(right: np.ndarray, rival_right: np.ndarray, among: int = 1) -> bool:
     """A one-sided sign test, with Bonferroni's correction for an order that was picked `among` so many."""
-    from scipy import special
+    from scipy import special, stats
 
     wins, losses = np.count_nonzero(right & ~rival_right), np.count_nonzero(rival_right & ~right)
-    tosses = wins + losses
-    heads = np.arange(wins, tosses + 1)
     # In logarithms, because both the p-value and `among` can pass the range of a float.
-    log_ways = -math.log(tosses + 1) - special.betaln(heads + 1, tosses - heads + 1)
-    log_p = special.logsumexp(log_ways) - tosses * math.log(2)
+    log_p = special.logsumexp(stats.binom.logpmf(np.arange(wins, wins + losses + 1), wins + losses, 0.5))
     return bool(log_p + math.log(among) < math.log(_SIGNIFICANCE))
 
 

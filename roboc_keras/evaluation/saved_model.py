@@ -55,7 +55,7 @@ class SavedClassifier(keras.Model):
 
 
 def _load(folder: Path) -> Any:
-    """TensorFlow reads the path of the variables as a pattern, and has no way to escape one."""
+    """TensorFlow reads the variables' path as a glob pattern, so a folder like `run[1]` is copied first."""
     if not set(folder.as_posix()) & set("*?[\\"):
         return tf.saved_model.load(str(folder))
     with tempfile.TemporaryDirectory() as plain:

@@ -1,6 +1,5 @@
 """Numbered SavedModel versions, which appear whole or not at all."""
 
-import os
 import tempfile
 from pathlib import Path
 from typing import Any
@@ -8,7 +7,7 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from roboc_keras import adapters, forward, inputs, provenance
+from roboc_keras import adapters, files, forward, inputs, provenance
 from roboc_keras.adapters.layouts import image_shape_of
 from roboc_keras.forward import agreement
 from roboc_keras.heads import class_names
@@ -38,8 +37,8 @@ def export(
         images = inputs.checked_images(images, allow_uint8=True)
     elif labels is not None:
         raise ValueError("`labels` were given without their `images`.")
-    shape = image_shape or image_shape_of(classifier)
-    if images is not None and not image_shape and None not in (shape or ()):
+    shape = image_shape_of(classifier) if image_shape is None else tuple(image_shape)
+    if images is not None and image_shape is None and None not in (shape or ()):
         shape = images.shape[1:]
     if not classifier.built or shape is None:
         raise ValueError(
@@ -68,13 +67,14 @@ def export(
     if record := provenance.of(classifier):
         root.provenance = tf.Variable(record.to_json(), trainable=False)
     folder.mkdir(parents=True, exist_ok=True)
-    # A server loads any numbered folder at once, so the number is given last.
+    # A server loads a numbered folder as soon as it appears, so the folder gets its number when it is whole.
     with tempfile.TemporaryDirectory(prefix=".partial-", dir=folder) as staging:
         written = Path(staging) / "version"
         tf.saved_model.save(root, str(written), signatures=functions)
         if "serving_certified" in functions:
             _declare_epsilon_per_image(written / "saved_model.pb")
-        _flush(written)
+        for path in filter(Path.is_file, written.rglob("*")):
+            files.flush(path)
         return _publish(written, folder)
 
 
@@ -98,12 +98,6 @@ def _declare_epsilon_per_image(file: Path) -> None:
     declared = saved.meta_graphs[0].signature_def["serving_certified"].inputs["epsilon"].tensor_shape
     declared.CopyFrom(tf.TensorShape([None]).as_proto())
     file.write_bytes(saved.SerializeToString())
-
-
-def _flush(folder: Path) -> None:
-    for path in filter(Path.is_file, folder.rglob("*")):
-        with path.open("rb+") as file:
-            os.fsync(file.fileno())
 
 
 def _publish(written: Path, folder: Path) -> Path:

@@ -56,6 +56,7 @@ def test_a_random_layout_gives_the_clean_layouts_dataset(tmp_path, seed):
                 write(place / f"{nested}{dice.random()}.{suffix}", encoded(image, FORMATS[suffix]))
                 write(place / dice.choice(["Thumbs.db", "._0.png", "notes.txt"]), b"junk")
     write(root / dice.choice(["README.md", "__MACOSX/train/cat/._0.png", ".DS_Store"]), b"junk")
+    write(root / "__pycache__/script.pyc", b"junk")
     messy = tmp_path / "messy"
     if dice.random() < 0.4:
         messy = shutil.make_archive(tmp_path / "download", "zip", messy)

@@ -216,6 +216,9 @@ def test_any_prepared_image_set_loads(tmp_path, look_ups, file_format):
     )
     np.testing.assert_array_equal(dataset.train.images[:, 0, 0, 0], dataset.train.labels + 1)
     assert dataset.validation.labels.tolist() == [1]
+    os.truncate(next(tmp_path.glob("shades/*/*-train.*")), 0)
+    with pytest.raises(ValueError, match="Cannot read the train split"):
+        load("shades", data_dir=tmp_path, image_size=2)
 
 
 @pytest.mark.parametrize(

@@ -1,3 +1,4 @@
+import os
 import tracemalloc
 import zipfile
 
@@ -171,3 +172,22 @@ def test_a_flipped_bit_anywhere_gives_the_right_data_or_one_line(tmp_path, save)
             assert f"{place}.npz" in str(error)
         else:
             assert (test.images == IMAGES).all() and (test.labels == LABELS).all()
+
+
+@pytest.mark.skipif(os.name == "nt", reason="links need a privilege there")
+def test_a_link_to_a_file_without_a_suffix_loads(tmp_path):
+    with (tmp_path / "3f9a").open("wb") as blob:
+        np.savez(blob, x_test=noise(4, 5, 5), y_test=[0, 1, 0, 1])
+    (tmp_path / "data.npz").symlink_to("3f9a")
+    assert len(load(tmp_path / "data.npz").test) == 4
+
+
+@pytest.mark.parametrize("white", [1, 255])
+def test_floats_that_rounding_left_just_outside_their_range_load_like_clean_ones(tmp_path, white):
+    clean = noise(60, 5, 5, 1) / 255
+    clean[:, 0, :2, 0] = 0, 1
+    for name, images in {"clean": clean, "rounded": clean * (1 + 1e-6) - 1e-7}.items():
+        np.savez(tmp_path / name, x=white * images, y=np.arange(60) % 2)
+    expected, found = (load(tmp_path / name).train.images for name in ("clean.npz", "rounded.npz"))
+    assert (found.min(), found.max()) == (0, 1)
+    np.testing.assert_allclose(found, expected, atol=1e-5)

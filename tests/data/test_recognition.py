@@ -8,7 +8,7 @@ import zlib
 import numpy as np
 import pytest
 
-from roboc_keras.data import count_copies, load
+from roboc_keras.data import count_copies, keys, load
 from roboc_keras.data.keys import file_key, pixel_keys
 from roboc_keras.data.sketch import Part
 from tests.data.support import encoded, noise, write
@@ -133,6 +133,15 @@ def test_an_image_that_differs_in_one_pixel_is_no_copy():
     test = train[:20].copy()
     test[5:, 17, 23, 1] ^= 1
     assert count_copies(train, test) == count_copies(train, test.astype(np.float32) / 255) == 5
+
+
+@pytest.mark.parametrize("channels", [1, 3, 4])
+def test_the_keys_of_a_batch_are_those_of_its_images(channels):
+    images = noise(9, 5, 6, channels)
+    images[:3] = images[:3, ..., :1]
+    images[3:6, 2] = 0
+    for batch in (images, np.asfortranarray(images), images[:, ::-1], images / 255):
+        assert keys.pixel_keys(batch).tolist() == [keys.pixel_key(image) for image in batch]
 
 
 def test_runs_without_a_sketch_keep_their_split_by_name(tmp_path):

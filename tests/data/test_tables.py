@@ -57,6 +57,11 @@ def test_a_list_is_found_in_its_folder_or_zip_and_may_be_in_latin_1(listed, tmp_
     assert_listing(load(shutil.make_archive(tmp_path / "all", "zip", tmp_path, "data"), splits=["test"]))
 
 
+def test_a_table_in_utf_16_is_refused_for_that(listed):
+    with pytest.raises(ValueError, match=r"UTF-16\. Save it as UTF-8"):
+        load(listed(LISTING, "utf-16"))
+
+
 @pytest.mark.parametrize(
     ("text", "message"),
     [

@@ -18,9 +18,8 @@ def reader(classes):
 
 def dataset(names, labels, answers):
     images = np.eye(len(names), dtype=np.float32)[answers][..., None, None]
-    return rk.data.Dataset.of(
-        "photos", {"test": rk.data.Split(images, np.asarray(labels))}, len(names), names
-    )
+    test = rk.data.Split(images, np.asarray(labels))
+    return rk.data.Dataset("photos", None, None, test, len(names), tuple(names))
 
 
 @pytest.mark.parametrize("trained_order", [NUMBERS, sorted(NUMBERS)])
