@@ -18,10 +18,19 @@ SPLITS = ("train", "validation", "test")
 
 @dataclass(frozen=True, eq=False)
 class Split:
-    """`images`: `(N, H, W, C)`, uint8 or float32 in [0, 1], perhaps memory-mapped. `labels`: int64 `(N,)`."""
+    """Labelled images. Only a test split says where they come from, in `files` and `rows`.
+
+    Attributes:
+        images: `(N, H, W, C)`, uint8 or float32 in [0, 1], perhaps memory-mapped.
+        labels: int64 `(N,)`.
+        files: If the images are files, their paths within the dataset's folder or zip, with forward slashes.
+        rows: Each image's position in the data as it is stored.
+    """
 
     images: np.ndarray
     labels: np.ndarray
+    files: Sequence[str] | None = None
+    rows: np.ndarray | None = None
 
     def __len__(self) -> int:
         return len(self.labels)
@@ -99,7 +108,8 @@ class Dataset:
         if class_names is None and self.class_names and self.classes == classes:
             class_names = self.class_names if (table[used] == used).all() else None
         relabelled: dict[str, Any] = {
-            name: Split(split.images, table[split.labels]) for name, split in self.splits.items()
+            name: dataclasses.replace(split, labels=table[split.labels])
+            for name, split in self.splits.items()
         }
         names = tuple(class_names) if class_names else None
         return dataclasses.replace(self, classes=classes, class_names=names, **relabelled)

@@ -1,11 +1,12 @@
 """From a stored source to a dataset: which images train, which may be tested, and at what scale."""
 
+import itertools
 import os
 import unicodedata
 import warnings
 import zlib
 from collections.abc import Collection
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 import numpy as np
@@ -15,6 +16,7 @@ from roboc_keras.data.depth import inferred_white
 from roboc_keras.data.pools import UNSPLIT, Pool, Source
 from roboc_keras.data.shapes import Request
 from roboc_keras.data.sketch import Part, Sketch
+from roboc_keras.data.tree import TABLE_SUFFIXES
 
 HELD_BACK = "held-back tenth"
 _ONE_IN = 10
@@ -58,6 +60,9 @@ def select(source: Source, options: Options) -> Dataset:
     shape = options.request.shape(lambda: leading().natural_shape())
     whites = {split: _white(source, pools[split], options) for split in chosen}
     found = {split: pools[split].load(shape, whites[split], split, mask) for split, mask in chosen.items()}
+    if "test" in found:
+        files = _relative_paths(source, pools["test"], chosen["test"])
+        found["test"] = replace(found["test"], files=files, rows=np.flatnonzero(chosen["test"]))
 
     sketch = None
     if "train" in found:
@@ -102,6 +107,14 @@ def _stored_splits(source: Source, options: Options) -> dict[str, str]:
         available = ", ".join(source.pools).replace(UNSPLIT, "images without splits") or "unlabelled data"
         raise ValueError(f"{source.name} has no {' or '.join(wanted)} split, only {available}.")
     return found
+
+
+def _relative_paths(source: Source, pool: Pool, chosen: np.ndarray) -> list[str] | None:
+    if pool.paths is None:
+        return None
+    root = source.name.rpartition(os.sep)[0] if source.name.lower().endswith(TABLE_SUFFIXES) else source.name
+    paths = itertools.compress(pool.paths, chosen)
+    return [path.removeprefix(root + os.sep).replace(os.sep, "/") for path in paths]
 
 
 def _tenth(pool: Pool, rule: str) -> np.ndarray:

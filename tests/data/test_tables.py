@@ -57,6 +57,17 @@ def test_a_list_is_found_in_its_folder_or_zip_and_may_be_in_latin_1(listed, tmp_
     assert_listing(load(shutil.make_archive(tmp_path / "all", "zip", tmp_path, "data"), splits=["test"]))
 
 
+def test_test_images_say_which_files_and_rows_they_are(listed, tmp_path):
+    path = listed(LISTING)
+    for source in (path, path.parent, shutil.make_archive(tmp_path / "all", "zip", path.parent)):
+        test = load(source, splits=["test"]).matched_to(["cat", "café"], 2).test
+        assert test.files == [f"images/{row}.png" for row in range(6)]
+    np.savez(tmp_path / "all.npz", x=IMAGES, y=np.arange(60) % 2)
+    test = load(tmp_path / "all.npz").test
+    assert test.files is None and 0 < len(test) < 60
+    np.testing.assert_array_equal(test.images[..., 0], IMAGES[test.rows])
+
+
 def test_a_table_in_utf_16_is_refused_for_that(listed):
     with pytest.raises(ValueError, match=r"UTF-16\. Save it as UTF-8"):
         load(listed(LISTING, "utf-16"))
