@@ -1,74 +1,118 @@
 """What `evaluate.py` does once TensorFlow has loaded."""
 
+import contextlib
 import dataclasses
+import math
 import re
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-import keras
 import tensorflow as tf
 
-from roboc_cli.startup import PRETRAINED
+from roboc_cli.model_flags import ModelFlags
+from roboc_cli.model_with_data import ModelWithData
 from roboc_cli.stored_model import StoredModel
-from roboc_keras import adapters, arrays, balls, data, heads, threats
-from roboc_keras.adapters import layouts
-from roboc_keras.evaluation import Report, class_order, evaluate
+from roboc_keras import balls, threats
+from roboc_keras.balls import Ball
+from roboc_keras.evaluation import Report, assembly, evaluate, longer_proofs, summary
 from roboc_keras.evaluation.folder import ReportFolder
 from roboc_keras.files import digest
-from roboc_keras.inputs import class_count
-from roboc_keras.provenance import Provenance
+
+COMPARED = "compared"
+"""The folder, inside a report's, of the report on the other model."""
 
 
 @dataclasses.dataclass(frozen=True)
 class Job:
-    """The flags, and the run folder that the model lies in."""
+    """The flags."""
 
-    model: str
-    surrogate: str | None
-    image_size: tuple[int, ...] | None
+    model: ModelFlags
+    surrogate: ModelFlags | None
+    compare: ModelFlags | None
     dataset: str | None
     data_dir: str | None
     max_value: float | None
-    preprocess: str | tuple[float, float] | None
-    class_names: list[str] | None
     norm: str | None
     epsilon: list[float]
     attacks: str
+    prove: float
+    radii: bool
     examples: int | None
     batch_size: int | None
     seed: int
     attack_certified: bool
     output_dir: str | None
     overwrite: bool
-    run_folder: Path | None
 
-    def run(self) -> None:
+    def run(self) -> Report:
         try:
-            self._run()
+            return self._run()
         except (tf.errors.ResourceExhaustedError, MemoryError) as error:
             raise OSError("The evaluation ran out of memory. Give a smaller --batch_size.") from error
 
-    def _run(self) -> None:
-        stored = StoredModel.open(self.model, self.run_folder)
-        surrogate = StoredModel.open(self.surrogate, None) if self.surrogate else None
-        dataset = stored.test_data(self.dataset, self.data_dir, self.max_value, self.image_size)
-        classifier = self._adapted(stored.model, dataset.image_shape, surrogate and surrogate.model)
-        dataset = self._matched(dataset, classifier)
-        threat = self._balls(stored.record, dataset.image_shape)
-        print(dataset.describe())
-        assert dataset.test is not None
-        rows = data.subset(dataset, self.examples)
-        images, labels = arrays.take(dataset.test.images, rows), dataset.test.labels[rows]
-        adapters.require_input_range(classifier, images, labels)
-        settings = {
-            "model": self.model,
-            "dataset": dataset.name,
-            "weights_digest": stored.digest(classifier, images),
-            "surrogate": self.surrogate,
-            "surrogate_digest": surrogate and surrogate.digest(adapters.surrogate_of(classifier), images),
-            "preprocess": list(self.preprocess) if isinstance(self.preprocess, tuple) else self.preprocess,
-            "data_digest": digest(images, labels),
-            "examples": len(labels),
+    def _run(self) -> Report:
+        model, other = self._models()
+        threat = self._balls(model)
+        print(model.dataset.describe())
+        settings = self._settings(model, threat) | {"radii": self.radii or None, "compared_digest": None}
+        if other:
+            other_threat = [_same_change_per_value(threat[-1], model, other)]
+            with _blaming_the_other_model():
+                other_settings = self._settings(other, other_threat)
+            settings["compared_digest"] = digest(
+                [other_settings[name] for name in ("weights_digest", "preprocess", "data_digest")]
+            )
+        output = Path(self.output_dir).expanduser() if self.output_dir else self._default_output(settings)
+        with ReportFolder(output, settings, self.overwrite) as folder:
+            if other:
+                with (
+                    _blaming_the_other_model(),
+                    ReportFolder(output / COMPARED, other_settings, self.overwrite) as inner,
+                ):
+                    inner.finish(other_report := self._report(other, other_threat, inner))
+            report = self._report(model, threat, folder)
+            if other:
+                report = report.compared_with(other_report, other.stored.flags.name)
+            print(f"\n{report}\n")
+            is_new = folder.finish(report)
+        if (still_open := summary.verdict_counts(report)["open"]) and report.certified_accuracy:
+            longer = max(10, 4 * report.prove)
+            print(
+                f"Run this again with --prove={longer:g} to try to decide the {still_open:,} open examples."
+            )
+        if is_new:
+            print(f"Open {output / 'report.html'}")
+        else:
+            print(f"This report was already in {output}. Add --overwrite to run it again.")
+        return report
+
+    def _models(self) -> tuple[ModelWithData, ModelWithData | None]:
+        """The model, and the one to compare it with, on the same images."""
+        stored = StoredModel.open(self.model)
+        surrogate = self.surrogate and StoredModel.open(dataclasses.replace(self.surrogate, run_folder=None))
+        name = self.dataset or stored.default_dataset or ""
+        data_dir = self.data_dir or stored.data_dir_of(name)
+        model = ModelWithData.of(stored, surrogate, stored.test_data(name, data_dir, self.max_value))
+        if self.compare is None:
+            return model.limited_to(self.examples), None
+        with _blaming_the_other_model():
+            stored = StoredModel.open(self.compare)
+            dataset = stored.test_data(name, data_dir, self.max_value, model.dataset.image_shape)
+            other = ModelWithData.of(stored, None, dataset)
+        model = model.shared_with(other.shared_with(model)).limited_to(self.examples)
+        return model, other.shared_with(model)
+
+    def _balls(self, model: ModelWithData) -> list[Ball]:
+        """The threat that the flags name; else the model's own; else the default."""
+        norm, own = model.stored.threat(self.norm)
+        usual = threats.default_epsilon(norm, model.dataset.image_shape) if own is None else own
+        chosen = [balls.named(norm, epsilon) for epsilon in self.epsilon or [usual]]
+        threats.require_pixel_units(chosen[-1], model.dataset.image_shape)
+        return chosen
+
+    def _settings(self, model: ModelWithData, threat: list[Ball]) -> dict[str, Any]:
+        return model.settings() | {
             "norm": threat[0].name,
             "epsilon": [ball.epsilon for ball in threat],
             "attacks": self.attacks,
@@ -76,95 +120,74 @@ class Job:
             "attack_certified": self.attack_certified,
             "batch_size": self.batch_size,
         }
-        output = Path(self.output_dir).expanduser() if self.output_dir else self._default_output(settings)
-        with ReportFolder(output, settings) as folder:
-            if report := None if self.overwrite else folder.finished():
-                print(f"{report}\n\nThis report was already in {output}. Add --overwrite to run it again.")
-                return
-            copies = None if dataset.copies is None else int(dataset.copies[rows].sum())
-            print(
-                f"{'Resuming' if folder.unfinished else 'Evaluating'}: {len(labels):,} images, into {output}"
-            )
-            report = evaluate(
-                classifier,
-                images,
-                labels,
-                threat,
-                attacks=self.attacks,
-                seed=self.seed,
-                batch_size=self.batch_size,
-                attack_certified=self.attack_certified,
-                check_range=False,
-                class_names=dataset.class_names,
-                progress=True,
-                checkpoint_dir=folder.checkpoints,
-            )
-            report = _with_data(report, dataset.test_source, copies)
-            print(f"\n{report}\n")
-            folder.finish(report)
-        print(f"Open {output / 'report.html'}")
 
-    def _adapted(
-        self, model: keras.Model, shape: tuple[int, ...], surrogate: keras.Model | None
-    ) -> keras.Model:
-        try:
-            return adapters.adapt(model, shape, self.preprocess, surrogate)
-        except ValueError as error:
-            if self.image_size or surrogate or layouts.image_shape_of(model):
-                raise
-            raise ValueError(
-                f"{str(error).rstrip('.')}. If the model takes another size or other channels, pass "
-                "--image_size, such as 224x224x3."
-            ) from error
-
-    def _matched(self, dataset: data.Dataset, classifier: keras.Model) -> data.Dataset:
-        """`dataset`, with labels that count the outputs of `classifier`."""
-        classes = class_count(classifier, dataset.image_shape)
-        if self.class_names and not len(self.class_names) == len(set(self.class_names)) == classes:
-            raise ValueError(f"--class_names must give each of the model's {classes} outputs its own name.")
-        # A converted file has lost its names, but its surrogate has the same outputs.
-        surrogate = adapters.surrogate_of(classifier)
-        names = (
-            self.class_names or heads.class_names(classifier) or (surrogate and heads.class_names(surrogate))
+    def _report(self, model: ModelWithData, threat: list[Ball], folder: ReportFolder) -> Report:
+        """The folder's finished report, that report after longer proofs, or a new one."""
+        shared: dict[str, Any] = {
+            "prove": self.prove,
+            "batch_size": self.batch_size,
+            "progress": True,
+            "checkpoint_dir": folder.checkpoints,
+        }
+        if (report := folder.finished) is not None:
+            if not longer_proofs.could_decide_more(report, self.prove):
+                return dataclasses.replace(report, samples=assembly.samples(model.images, report.verdicts))
+            if longer_proofs.can_carry_on(report):
+                print(f"Resuming: longer proofs for the open examples of {folder.path}")
+                return longer_proofs.carried_on(report, model.classifier, model.images, **shared)
+        verb = "Resuming" if folder.unfinished else "Evaluating"
+        print(f"{verb}: {len(model.rows):,} images, into {folder.path}")
+        report = evaluate(
+            model.classifier,
+            model.images,
+            model.labels,
+            threat,
+            attacks=self.attacks,
+            radii=bool(folder.settings.get("radii")),
+            seed=self.seed,
+            attack_certified=self.attack_certified,
+            check_range=False,
+            class_names=model.dataset.class_names,
+            files=model.files,
+            **shared,
         )
-        return (
-            dataset.matched_to(names, classes) if names else class_order.matched(dataset, classifier, classes)
-        )
-
-    def _balls(self, record: Provenance, image_shape: tuple[int, ...]) -> list[balls.Ball]:
-        """The threat that the flags name; else the model's own; else the default."""
-        norm = self.norm or record.norm or threats.DEFAULT_NORM
-        own = record.epsilon if norm == record.norm else None
-        usual = threats.default_epsilon(norm, image_shape) if own is None else own
-        chosen = [balls.named(norm, epsilon) for epsilon in self.epsilon or [usual]]
-        threats.require_pixel_units(chosen[-1], image_shape)
-        return chosen
+        return _with_data(report, model.split, model.copies)
 
     def _default_output(self, settings: dict[str, Any]) -> Path:
-        model = Path(self.model.removeprefix(PRETRAINED)).expanduser().resolve()
+        run_folder = self.model.run_folder
         parts = [
-            "report" if self.run_folder else _short_name(self.model),
-            f"via_{_short_name(self.surrogate)}" if self.surrogate else "",
-            "saved_model" if self.run_folder and "saved_model" in model.parts[-2:] else "",
+            "report" if run_folder else self.model.short_name,
+            f"via_{self.surrogate.short_name}" if self.surrogate else "",
+            "saved_model" if run_folder and "saved_model" in self.model.path.parts[-2:] else "",
+            f"vs_{self.compare.short_name}" if self.compare else "",
             Path(settings["dataset"]).stem if self.dataset else "",
-            "x".join(map(str, self.image_size or ())),
+            "x".join(map(str, self.model.image_size or ())),
             settings["norm"],
             ",".join(f"{epsilon:.4g}" for epsilon in settings["epsilon"]),
             self.attacks,
             f"first{self.examples}" if self.examples else "",
             f"seed{self.seed}" if self.seed else "",
             "attack_certified" if self.attack_certified else "",
+            "radii" if self.radii else "",
         ]
         name = re.sub(r"[^\w.+-]", "+", "_".join(filter(None, parts)))
-        return (self.run_folder or Path("reports")) / (
-            name if len(name) < 80 else name[:70] + digest(name)[:8]
-        )
+        return (run_folder or Path("reports")) / (name if len(name) < 80 else name[:70] + digest(name)[:8])
 
 
-def _short_name(model: str) -> str:
-    """Conversions of one model often differ only in their suffix, so theirs is kept."""
-    path = Path(model.removeprefix(PRETRAINED)).expanduser().resolve()
-    return path.stem if path.suffix == ".keras" or path.is_dir() else path.name
+def _same_change_per_value(ball: Ball, model: ModelWithData, other: ModelWithData) -> Ball:
+    """The same L1 or L2 radius would be a weaker threat to the model that takes the larger images."""
+    ratio = math.prod(other.dataset.image_shape) / math.prod(model.dataset.image_shape)
+    return balls.named(ball.name, ball.epsilon * ratio ** {"linf": 0, "l2": 0.5, "l1": 1}[ball.name])
+
+
+@contextlib.contextmanager
+def _blaming_the_other_model() -> Iterator[None]:
+    """An error says which model it is about, and names that model's flags."""
+    try:
+        yield
+    except ValueError as error:
+        message = re.sub(r"--(?=preprocess|class_names)", "--compare_", str(error))
+        raise ValueError(f"--compare: {message}") from error
 
 
 def _with_data(report: Report, split: str, copies: int | None) -> Report:

@@ -1,4 +1,4 @@
-"""What both scripts do around their work: parse flags, load TensorFlow quietly, report errors in a line."""
+"""What the scripts do around their work: parse flags, load TensorFlow quietly, report errors in a line."""
 
 import math
 import os
@@ -17,8 +17,18 @@ PRETRAINED = "pretrained:"
 _NORMS = {"inf": "linf", "infinity": "linf", "∞": "linf", "2": "l2", "1": "l1"}
 
 
-def run_script(usage: str, values: flags.FlagValues, main: Callable[[], None]) -> None:
-    """Parse the command line into `values` and call `main`. Set ROBOC_DEBUG=1 to see tracebacks and logs."""
+def run_script(
+    usage: str,
+    values: flags.FlagValues,
+    main: Callable[..., None],
+    *,
+    takes_paths: bool = False,
+    resumes: bool = True,
+) -> None:
+    """Parse the command line into `values`, and call `main` with the other arguments if it `takes_paths`.
+
+    Set ROBOC_DEBUG=1 to see tracebacks and logs.
+    """
     for stream in (sys.stdout, sys.stderr):
         stream.reconfigure(errors="replace", line_buffering=True)  # type: ignore[union-attr]
     if {"-h", "--help"} & set(sys.argv[1:]):
@@ -27,17 +37,20 @@ def run_script(usage: str, values: flags.FlagValues, main: Callable[[], None]) -
         return
     warnings.formatwarning = lambda message, *_, **__: f"Warning: {message}\n"
     try:
-        if stray := values(sys.argv)[1:]:
-            raise ValueError(f"Unexpected argument {stray[0]!r}. Flags look like --name=value; see --help.")
+        if (paths := values(sys.argv)[1:]) and not takes_paths:
+            raise ValueError(f"Unexpected argument {paths[0]!r}. Flags look like --name=value; see --help.")
         if repeated := [name for name in values if values[name].present > 1]:
             raise ValueError(f"--{repeated[0]} is given more than once. Keep the one that you mean.")
-        main()
+        main(*paths)
     except KeyboardInterrupt:
-        _fail("Interrupted. Type the same command to carry on.", status=130)
+        fail("Interrupted." + resumes * " Type the same command to carry on.", status=130)
+    except BrokenPipeError:  # The reader, such as `head`, has had enough. Python would complain as it exits.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        sys.exit(141)
     except (flags.Error, ValueError, OSError, ArithmeticError) as error:
         if _debugging():
             raise
-        _fail(f"Error: {error}", status=1)
+        fail(f"Error: {error}", status=1)
 
 
 def fraction(text: str, flag: str) -> float:
@@ -81,14 +94,15 @@ def epsilons(text: str, norm: str | None) -> list[float]:
 
 def preprocess(text: str) -> str | tuple[float, float]:
     """The value of `--preprocess`, as `adapt` takes it: a name, or a range such as `0,255`."""
-    if (name := text.strip().lower()) in ("imagenet", "caffe"):
+    if (name := text.strip().lower()) in ("imagenet", "caffe") or name.startswith("mean="):
         return name
     with suppress(ValueError):
         low, high = map(float, text.strip("()[] ").split(","))
         if -math.inf < low < high < math.inf:
             return low, high
     raise ValueError(
-        f"--preprocess must be a range such as 0,255 or -1,1, or imagenet or caffe, not {text!r}."
+        "--preprocess must be a range such as 0,255 or -1,1, or imagenet, caffe or mean=...,std=..., "
+        f"not {text!r}."
     )
 
 
@@ -146,9 +160,9 @@ def _debugging() -> bool:
 
 def _describe(flag: flags.Flag) -> str:
     default = "" if flag.default in (None, False) else f" (default: {flag.default})"
-    return f"  --{flag.name:<18}{flag.help}{default}"
+    return f"  --{flag.name:<21}{flag.help}{default}"
 
 
-def _fail(message: str, status: int) -> NoReturn:
+def fail(message: str, status: int) -> NoReturn:
     print(" ".join(message.split()), file=sys.stderr)
     sys.exit(status)

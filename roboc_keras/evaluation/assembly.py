@@ -52,9 +52,7 @@ def figures(
     """The fields of a report that follow from each example's outcome. `proved` is None without bounds."""
     clean, robust = predictions == labels, adversarial_predictions == labels
     outcomes = [np.zeros_like(robust) if proved is None else proved, robust, clean]
-    broken = np.flatnonzero(clean & ~robust)
-    # Spread out, since a dataset may be sorted by class.
-    shown = broken[np.linspace(0, len(broken) - 1, min(len(broken), _SAMPLES)).round().astype(int)]
+    verdicts = np.select(outcomes, ["proved", "open", "broken"], "wrong")
     return {
         "clean_accuracy": float(clean.mean()),
         "robust_accuracy": float(robust.mean()),
@@ -62,9 +60,16 @@ def figures(
         "classes": _by_class(names, labels, clean, robust, proved),
         "predictions": predictions,
         "adversarial_predictions": adversarial_predictions,
-        "verdicts": np.select(outcomes, ["proved", "open", "broken"], "wrong"),
-        "samples": tuple(Sample(int(index), as_pixels(images[index]).copy()) for index in shown),
+        "verdicts": verdicts,
+        "samples": samples(images, verdicts),
     }
+
+
+def samples(images: np.ndarray, verdicts: np.ndarray | None) -> tuple[Sample, ...]:
+    """Broken examples from all over the data, which may be sorted by class."""
+    broken = np.flatnonzero(verdicts == "broken")
+    shown = broken[np.linspace(0, len(broken) - 1, min(len(broken), _SAMPLES)).round().astype(int)]
+    return tuple(Sample(int(index), as_pixels(images[index]).copy()) for index in shown)
 
 
 def _by_class(

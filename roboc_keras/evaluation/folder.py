@@ -14,20 +14,33 @@ _CHANGED = {
     "weights_digest": "the model has changed",
     "surrogate_digest": "the surrogate differs",
     "data_digest": "the images or labels differ",
+    "compared_digest": "--compare differs",
+    "radii": "--radii differs",
 }
 
 
 class ReportFolder:
-    """A context manager that locks `path` for the evaluation that `settings` describe."""
+    """A context manager that locks `path` for the evaluation that `settings` describe.
 
-    def __init__(self, path: Path, settings: dict[str, Any]) -> None:
-        self.path, self.settings = path, settings
+    Entering it raises if the folder holds anything else that finishing would replace, unless `overwrite`.
+
+    Attributes:
+        finished: The report of this very evaluation that the folder holds already. None with `overwrite`.
+    """
+
+    def __init__(self, path: Path, settings: dict[str, Any], overwrite: bool = False) -> None:
+        self.path, self.settings, self._overwrite = path, settings, overwrite
         self._defining = {name: value for name, value in settings.items() if name not in _INCIDENTAL}
         self.checkpoints = path / f".unfinished-{digest(self._defining)[:12]}"
 
     def __enter__(self) -> Self:
         refusal = f"Another evaluation is writing to {self.path}. Choose another folder."
         self._lock = acquired_lock(self.path / ".report.lock", refusal)
+        try:
+            self.finished = None if self._overwrite else self._finished()
+        except BaseException:
+            self._lock.release()
+            raise
         return self
 
     def __exit__(self, *_: object) -> None:
@@ -37,8 +50,7 @@ class ReportFolder:
     def unfinished(self) -> bool:
         return any(self.checkpoints.glob("*.npz"))
 
-    def finished(self) -> Report | None:
-        """The report of this very evaluation, or None. Raises if finishing would replace anything else."""
+    def _finished(self) -> Report | None:
         try:
             if (self.path / "report.json").exists():
                 return self._matching(Report.load(self.path))
@@ -49,9 +61,14 @@ class ReportFolder:
             raise ValueError(f"{objection} Choose another --output_dir, or add --overwrite.") from None
         return None
 
-    def finish(self, report: Report) -> None:
+    def finish(self, report: Report) -> bool:
+        """Save `report`, unless the folder holds it already. Returns whether it was new."""
+        if report == self.finished:
+            return False
+        self.checkpoints.mkdir(exist_ok=True)  # It marks the files of a save that is cut short as ours.
         dataclasses.replace(report, settings=self.settings).save(self.path)
         shutil.rmtree(self.checkpoints, ignore_errors=True)
+        return True
 
     def _matching(self, report: Report) -> Report:
         differences = [

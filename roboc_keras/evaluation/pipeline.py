@@ -14,6 +14,7 @@ from roboc_keras.attacks.compiled import require_count
 from roboc_keras.balls import Ball
 from roboc_keras.data import as_pixels
 from roboc_keras.evaluation import adaptive, assembly, autoattack, lists, paper, stages
+from roboc_keras.evaluation import radii as radius_search
 from roboc_keras.evaluation.journal import Journal
 from roboc_keras.evaluation.model_under_test import ModelUnderTest, gradients_of
 from roboc_keras.evaluation.progress import Progress
@@ -34,6 +35,7 @@ def evaluate(
     *,
     attacks: lists.Choice | Sequence[lists.Choice] = "default",
     prove: float = 0,
+    radii: bool = False,
     seed: int = 0,
     batch_size: int | None = None,
     attack_certified: bool = False,
@@ -51,7 +53,7 @@ def evaluate(
     Certified examples are left alone unless `attack_certified`. Each example that the bounds and attacks
     leave open gets up to `prove` seconds of branching. With a `checkpoint_dir`, the same call made again
     repeats no finished work. Several balls of one norm give the report of the largest, with a `curve`
-    through all of them.
+    through all of them. With `radii`, the report has each example's largest proved and smallest broken ε.
 
     By default the batch holds 64 images, or as many as fit in memory. With `check_range`, a classifier that
     does far better on another input range than [0, 1] is refused. `files` name the images in the report.
@@ -81,15 +83,20 @@ def evaluate(
     started = journal.clock()
     model = ModelUnderTest(classifier, probe, batch_size, prune=suite in lists.SUITES)
     parts = len(threats.BUDGETS if suite == "paper" else balls)
-    options = Options(seed, attack_certified, Progress(progress, parts, clock=journal.clock), journal, proofs)
+    final_passes = len(labels) * radius_search.passes(model) if radii else 0
+    bar = Progress(progress, parts, final_passes, journal.clock)
+    options = Options(seed, attack_certified, bar, journal, proofs)
+    if radii:
+        radius_search.require_fixed(model)
 
     def board_for(ball: Ball) -> Scoreboard:
-        options.progress.next_part()
+        bar.next_part()
         return Scoreboard(model, images, labels, ball, options)
 
     columns: tuple[Column, ...] = ()
     curve, board = [], None
-    with options.progress:
+    proved_below, found = np.zeros(len(labels)), None
+    with bar:
         for ball, plan in zip(balls, plans, strict=True):
             board, smaller = board_for(ball), board
             if smaller is not None:
@@ -102,6 +109,10 @@ def evaluate(
             for attack in plan:
                 board.attack(attack)
             board.finish_proofs()
+            if radii and ball is balls[-1]:
+                bar.finish_parts()
+                found = radius_search.measure(board, proved_below)
+            proved_below[board.proved] = ball.epsilon
             title = suite if suite in lists.SUITES else ",".join(attack.name for attack in plan)
             report = assembly.report_of(board, names, title)
             curve.append(Point(ball.epsilon, report.robust_accuracy, report.certified_accuracy))
@@ -112,6 +123,8 @@ def evaluate(
         curve=tuple(curve if balls[1:] else ()),
         files=None if files is None else np.array(list(map(str, files))),
         prove=float(prove),
+        proved_radii=found.proved if found and not report.no_certificate else None,
+        broken_radii=found.broken if found else None,
     )
 
 

@@ -41,6 +41,7 @@ class Scoreboard:
         unbroken: Whether the model has classified the example correctly at every image tried.
         proved: Whether a proof covers the example's whole ball.
         decided_by: The index in `results` of the stage that proved or broke the example, or else -1.
+        identity: Tells this model from any other in the journal. None where nothing is journalled.
         results: One for each stage that has run. `attacks` pairs those of the attacks with their attacks.
     """
 
@@ -63,7 +64,7 @@ class Scoreboard:
         self.progress = options.progress
         self.no_certificate = model.obstacle()
         self._waiting = [] if self.no_certificate else sorted(options.proofs, key=lambda p: p.after_attacks)
-        self._identity = self._model_identity() if options.journal.folder else None
+        self.identity = self._model_identity() if options.journal.folder else None
         self._run_proofs(attacks_done=0)
 
     @property
@@ -159,9 +160,9 @@ class Scoreboard:
             return np.array_equal(self.model.logits(entry.images), entry.logits, equal_nan=True)
 
         # A function is shown by its address, which says nothing of what it computes.
-        if self._identity is None or " at 0x" in repr(stage):
+        if self.identity is None or " at 0x" in repr(stage):
             return compute()
-        inputs = (self._identity, stage, self.model.batch_size, *examples)
+        inputs = (self.identity, stage, self.model.batch_size, *examples)
         return self.options.journal.recall(inputs, compute, still_holds)
 
     def _model_identity(self) -> str | None:

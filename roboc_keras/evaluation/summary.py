@@ -161,7 +161,7 @@ def round_epsilons(report: Results) -> list[float]:
 
 
 def conditions(report: Results) -> str:
-    branching = f", branching {report.prove:g} s each" if report.prove else ""
+    branching = f", branching {report.prove:g} s each" if report.prove and not report.no_certificate else ""
     return (
         f"{threat(report)}, {report.examples:,} examples, attacks: {report.suite}{branching}, "
         f"seed {report.seed}, {report.seconds:.1f} s"

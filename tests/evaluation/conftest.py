@@ -33,9 +33,11 @@ def command(tmp_path, monkeypatch, capsys):
     def run(*flags):
         usual = [] if any(flag.startswith("--attacks") for flag in flags) else ["--attacks=square"]
         monkeypatch.setattr(sys, "argv", ["evaluate.py", *usual, *flags])
+        run.status = 0
         try:
             script.run()
-        except SystemExit:
+        except SystemExit as stop:
+            run.status = stop.code
             return capsys.readouterr().err
         return capsys.readouterr().out
 

@@ -214,6 +214,9 @@ def test_a_pretrained_model_brings_its_dataset_and_ball(command, monkeypatch, tm
         (["--model=.", "--examples=0"], "examples"),
         (["--model=absent.py:build"], "nothing at absent.py."),
         (["--model=.", "--dataset=d", "--surrogate=absent"], "--surrogate"),
+        (["--model=.", "--min_robust_accuracy=40"], "0.4 for 40%"),
+        (["--model=.", "--prove=nan"], "--prove"),
+        (["--model=.", "--dataset=d", "--compare=absent"], "--compare"),
         (["--model=.", "--image_size=8x8x2"], "48x64x3"),
     ],
 )
@@ -229,7 +232,7 @@ def test_help_and_mistakes_need_no_tensorflow(tmp_path, flags, message):
 
 def test_the_script_and_the_library_agree():
     assert (tuple(lists.ATTACKS), lists.SUITES) == (script.ATTACKS, script.SUITES)
-    assert {*script._flags(), "run_folder"} == set(evaluation_job.Job.__dataclass_fields__)
+    assert set(script._flags()) >= set(evaluation_job.Job.__dataclass_fields__)
 
 
 def test_a_report_of_format_1_is_kept_and_never_shown_as_current(command):
