@@ -154,6 +154,7 @@ BOUNDED = {
     "prelu": lambda: pooled_prelu(0.25),
     "negative_prelu": lambda: pooled_prelu(-0.7),
     "threshold": lambda: chain(layers.ReLU(0.9, threshold=0.5), layers.Dense(3, layers.LeakyReLU(0.1))),
+    "gelu": lambda: chain(layers.Conv2D(3, 3, activation="gelu"), layers.MaxPooling2D()),
     "steep_prelu": lambda: pooled_prelu(1.6),
     **{
         f.__name__: f
@@ -161,7 +162,7 @@ BOUNDED = {
     },
 }
 UNBOUNDED = {
-    "gelu": lambda: chain(layers.Conv2D(3, 3, activation="gelu", name="culprit"), layers.MaxPooling2D()),
+    "exponential": lambda: chain(layers.Conv2D(3, 3, activation="exponential", name="culprit")),
     "layer_norm": lambda: chain(layers.Conv2D(3, 3), layers.LayerNormalization(name="culprit")),
     "own_call": lambda: chain(head=DoubledDense(CLASSES, name="culprit")),
     "own_convolution": lambda: chain(StandardisedConv(3, 3, name="culprit"), layers.BatchNormalization()),

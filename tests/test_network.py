@@ -117,7 +117,6 @@ def test_every_operation_runs_and_every_interval_has_its_rounding():
     assert set(OPERATIONS) - covered(intervals.RULES) == {
         ops.BatchNorm,
         ops.Opaque,
-        ops.SelfGated,
         ops.Softmax,
     }
 

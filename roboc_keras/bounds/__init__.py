@@ -2,7 +2,18 @@
 
 from roboc_keras.bounds.certificates import certified, certify
 from roboc_keras.bounds.coverage import obstacle
+from roboc_keras.bounds.linear.graph import TooLarge
 from roboc_keras.bounds.pruning import without_dead_units
 from roboc_keras.bounds.training import margin_bounds
+from roboc_keras.bounds.verifier import Verifier, verify
 
-__all__ = ["certified", "certify", "margin_bounds", "obstacle", "without_dead_units"]
+__all__ = [
+    "TooLarge",
+    "Verifier",
+    "certified",
+    "certify",
+    "margin_bounds",
+    "obstacle",
+    "verify",
+    "without_dead_units",
+]

@@ -20,9 +20,6 @@ from roboc_keras.forward.precision import products_are_exact
 from roboc_keras.network import Step
 from roboc_keras.per_example import in_range
 
-_LEAST_MARGIN = 1e-5
-"""Logits closer than this may come out of a softmax as a tie."""
-
 
 @tf.autograph.experimental.do_not_convert
 def certified(
@@ -54,16 +51,35 @@ def certify(
     labels: np.ndarray,
     ball: Ball,
     *,
+    epsilons: np.ndarray | None = None,
     batch_size: int | None = None,
 ) -> np.ndarray:
     """Whether each example is provably classified correctly throughout `ball`: `(examples,)` bool.
 
-    An L2 or L1 ball is certified through the Linf ball of the same ε, which contains it. By default the batch
-    is as large as `forward.batch_size` allows. Raises ValueError if there is an `obstacle`.
+    This uses intervals alone, so an L2 or L1 ball is certified through the Linf ball of the same ε, which
+    contains it. `epsilons` gives each example its own ε in place of the ball's. By default the batch is as
+    large as `forward.batch_size` allows. Raises ValueError if there is an `obstacle`.
     """
     if batch_size is not None and batch_size < 1:
         raise ValueError(f"`batch_size` must be at least 1, not {batch_size}.")
     classifier, images, labels = adapted(classifier, images, labels)
+    radii = np.full(len(images), ball.epsilon) if epsilons is None else np.asarray(epsilons, np.float64)
+    if radii.shape != labels.shape or not (np.isfinite(radii) & (radii >= 0)).all():
+        raise ValueError(f"`epsilons` must be {len(labels)} finite numbers, 0 or more: one for each example.")
+    steps = provable_steps(classifier, images)
+    batch_size = batch_size or forward.batch_size(classifier, images.shape[1:])
+    proved = np.zeros(len(images), bool)
+    for start in range(0, len(images), batch_size):
+        # A lone image is far slower than a pair, so it goes twice.
+        batch = np.arange(start, min(start + batch_size, len(images)))
+        batch = np.resize(batch, max(len(batch), min(batch_size, 2)))
+        proved[batch] = _certified(steps, tf.constant(images[batch], tf.float32), labels[batch], radii[batch])
+    return proved
+
+
+@forward.true_float32()
+def provable_steps(classifier: keras.Model, images: np.ndarray) -> list[Step]:
+    """The steps to the logits. Raises ValueError unless they are what this process computes for `images`."""
     steps = bounded_steps(classifier)
     _require_agreement(classifier, images)
     if not _process_is_exact():
@@ -71,14 +87,7 @@ def certify(
             "This process multiplies in less than float32, so nothing can be proved. Unset the variable that "
             "asks for that, such as ONEDNN_DEFAULT_FPMATH_MODE or TF_SET_ONEDNN_FPMATH_MODE."
         )
-    batch_size = batch_size or forward.batch_size(classifier, images.shape[1:])
-    proved = np.zeros(len(images), bool)
-    for start in range(0, len(images), batch_size):
-        # A lone image is far slower than a pair, so it goes twice.
-        batch = np.arange(start, min(start + batch_size, len(images)))
-        batch = np.resize(batch, max(len(batch), min(batch_size, 2)))
-        proved[batch] = _certified(steps, tf.constant(images[batch], tf.float32), labels[batch], ball.epsilon)
-    return proved
+    return steps
 
 
 @cache
@@ -98,8 +107,7 @@ def _certified(
     epsilon = tf.cast(epsilon, tf.float32)
     valid = in_range(images) & (epsilon >= 0)
     epsilon = tf.reshape(epsilon, [-1] + [1] * (images.shape.rank - 1))
-    # A little more than `Ball.contains` allows for an attack's rounding.
-    reach = epsilon * (1 + 1.1e-5) + 1.5e-6
+    reach = rounding.reach(epsilon)
     body, tail = split(steps)
     features, trusted = rounding.enclosure(
         body, Ends(tf.maximum(images - reach, 0), tf.minimum(images + reach, 1))
@@ -109,5 +117,5 @@ def _certified(
     given = tf.cast(labels, tf.int64)
     labels = tf.clip_by_value(given, 0, classes - 1)
     margins = margins_over(features, tail, labels) + rounding.margin_error(features, tail, labels)
-    beaten = (margins < -_LEAST_MARGIN) | tf.one_hot(labels, classes, True, False)
+    beaten = (margins < -rounding.LEAST_MARGIN) | tf.one_hot(labels, classes, True, False)
     return tf.reduce_all(beaten, axis=1) & trusted & valid & (labels == given)

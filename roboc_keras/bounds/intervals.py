@@ -9,6 +9,8 @@ from roboc_keras.forward.execution import apply
 from roboc_keras.network import Rules, rule_for
 from roboc_keras.network import operations as ops
 
+_LEAST_AT = {"gelu": -0.7517915, "hard_silu": -1.5, "mish": -1.1924312, "silu": -1.2784645}
+
 
 @dataclass(frozen=True)
 class Ends:
@@ -80,6 +82,12 @@ def _prelu(prelu: ops.PRelu, box: Box) -> Box:
     return Ends(tf.minimum(at_lower, nearest), tf.maximum(at_lower, at_upper))
 
 
+def _self_gated(gated: ops.SelfGated, box: Box) -> Box:
+    """Each of them falls to one least value, and then rises."""
+    nearest = tf.minimum(tf.maximum(box.lower, _LEAST_AT[gated.name]), box.upper)
+    return Ends(apply(gated, nearest), tf.maximum(apply(gated, box.lower), apply(gated, box.upper)))
+
+
 RULES: Rules = {
     ops.Linear: _linear,
     ops.Affine: _affine,
@@ -87,5 +95,6 @@ RULES: Rules = {
     ops.Maximum: _non_decreasing,
     ops.Sum: _non_negative_linear,
     ops.Rearrangement: _non_negative_linear,
+    ops.SelfGated: _self_gated,
     ops.PRelu: _prelu,
 }

@@ -7,6 +7,7 @@ The multiple is 2γ / (1 - γ): once for the model's sums, and once for our cent
 
 import math
 from dataclasses import replace
+from typing import Any
 
 import tensorflow as tf
 
@@ -19,12 +20,25 @@ from roboc_keras.network import operations as ops
 _UNIT = 2.0**-24
 _SPARE_TERMS = 32
 """For the bias, a reciprocal square root, a folded scale, and changes between the two forms of a box."""
-_FUNCTION_ERROR = 2.0**-16
+FUNCTION_ERROR = 2.0**-16
 """Allowed to library functions such as tanh, relative to 1 + |result|. They err by about 2⁻²¹."""
-_TINY = 1e-15
+TINY = 1e-15
 """Covers the numbers that the processor flushes to zero."""
-_HUGE = 1e15
+HUGE = 1e15
 """Below this radius nothing has overflowed."""
+LEAST_MARGIN = 1e-5
+"""Logits closer than this may come out of a softmax as a tie."""
+
+
+def reach(epsilon: Any) -> Any:
+    """A little more than `Ball.contains` allows for an attack's rounding."""
+    return epsilon * (1 + 1.1e-5) + 1.5e-6
+
+
+def gamma(terms: int) -> float:
+    """The relative error of one sum of that many products."""
+    error = _UNIT * (terms + _SPARE_TERMS)
+    return error / (1 - error) if error < 1 else math.inf
 
 
 def enclosure(steps: list[Step], images: Box) -> tuple[Box, tf.Tensor]:
@@ -39,7 +53,7 @@ def enclosure(steps: list[Step], images: Box) -> tuple[Box, tf.Tensor]:
         nonlocal trusted
         box = rule_for(RULES, operation)(operation, *boxes, longest=longest)
         if isinstance(box, Centered):
-            trusted &= tf.reduce_sum(box.radius, axis=range(1, box.radius.shape.rank)) < _HUGE
+            trusted &= tf.reduce_sum(box.radius, axis=range(1, box.radius.shape.rank)) < HUGE
         return box
 
     return interpret(steps, images, enclose), trusted
@@ -47,11 +61,11 @@ def enclosure(steps: list[Step], images: Box) -> tuple[Box, tf.Tensor]:
 
 def margin_error(features: Box, tail: Tail, labels: tf.Tensor) -> tf.Tensor:
     """How far rounding in `tail`, and in folding it, can move each margin: `(batch, classes)`."""
-    sizes = size(features) + _TINY
+    sizes = size(features) + TINY
     terms = sizes.shape[-1] + sum(terms_of(layer) + _SPARE_TERMS for layer in tail)
     for layer in tail:
-        sizes = apply(absolute(layer), sizes) + _TINY
-    sizes = tf.where(sizes < _HUGE, sizes, math.inf)
+        sizes = apply(absolute(layer), sizes) + TINY
+    sizes = tf.where(sizes < HUGE, sizes, math.inf)
     return relative_error(terms) * (sizes + tf.gather(sizes, labels, batch_dims=1)[:, None])
 
 
@@ -84,13 +98,13 @@ def _exact(operation: ops.Operation, *boxes: Box, longest: int) -> Box:
 def _linear(linear: ops.Linear, box: Box, *, longest: int) -> Box:
     error = relative_error(terms_of(linear))
     image = image_of(linear, _loosened(box, error))
-    return _widened(image, _TINY if linear.bias is None else error * tf.abs(linear.bias) + _TINY)
+    return _widened(image, TINY if linear.bias is None else error * tf.abs(linear.bias) + TINY)
 
 
 def _affine(affine: ops.Affine, box: Box, *, longest: int) -> Box:
     error = relative_error(longest)
     constants = tf.abs(affine.offset) + tf.abs(affine.mean * affine.scale)
-    return _widened(image_of(affine, _loosened(box, error)), error * constants + _TINY)
+    return _widened(image_of(affine, _loosened(box, error)), error * constants + TINY)
 
 
 def _sum(operation: ops.Sum, *boxes: Box, longest: int) -> Box:
@@ -106,11 +120,16 @@ def _sum(operation: ops.Sum, *boxes: Box, longest: int) -> Box:
 def _activation(activation: ops.Monotone, box: Box, *, longest: int) -> Box:
     image = image_of(activation, box)
     is_exact = isinstance(activation, ops.Relu) and activation.negative_slope == 0
-    return image if is_exact else _widened(image, _FUNCTION_ERROR * (1 + size(image)))
+    return image if is_exact else _widened(image, FUNCTION_ERROR * (1 + size(image)))
+
+
+def _self_gated(gated: ops.SelfGated, box: Box, *, longest: int) -> Box:
+    """The gate's error is multiplied by the input."""
+    return _widened(image_of(gated, box), FUNCTION_ERROR * (1 + size(box)))
 
 
 def _prelu(prelu: ops.PRelu, box: Box, *, longest: int) -> Box:
-    return _widened(image_of(prelu, box), relative_error(0) * (1 + tf.abs(prelu.slope)) * size(box) + _TINY)
+    return _widened(image_of(prelu, box), relative_error(0) * (1 + tf.abs(prelu.slope)) * size(box) + TINY)
 
 
 RULES: Rules = {
@@ -118,6 +137,7 @@ RULES: Rules = {
     ops.Affine: _affine,
     ops.Sum: _sum,
     ops.Monotone: _activation,
+    ops.SelfGated: _self_gated,
     ops.PRelu: _prelu,
     ops.Maximum: _exact,
     ops.Rearrangement: _exact,
@@ -127,7 +147,7 @@ fused into the product before it, so it counts as that long."""
 
 
 def _loosened(box: Box, error: tf.Tensor) -> Centered:
-    return _widened(box, error * size(box) + _TINY)
+    return _widened(box, error * size(box) + TINY)
 
 
 def _widened(box: Box, amount: tf.Tensor | float) -> Centered:

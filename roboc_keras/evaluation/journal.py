@@ -4,7 +4,7 @@ import time
 import warnings
 from collections.abc import Callable
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -18,6 +18,8 @@ class Entry(NamedTuple):
     proved: np.ndarray
     images: np.ndarray
     logits: np.ndarray
+    limit: Any = 0.0
+    """The seconds that each example was allowed, if the stage has such a limit."""
 
 
 class Journal:
@@ -30,11 +32,18 @@ class Journal:
             self.folder.mkdir(parents=True, exist_ok=True)
 
     def recall(
-        self, inputs: tuple[object, ...], compute: Callable[[], Entry], still_holds: Callable[[Entry], bool]
+        self,
+        inputs: tuple[object, ...],
+        compute: Callable[[], Entry],
+        still_holds: Callable[[Entry], bool],
+        threads: int = 1,
     ) -> Entry:
-        """What `compute` returned for these `inputs` before, if it `still_holds`, or else a new result."""
+        """What `compute` returned for these `inputs` before, if it `still_holds`, or else a new result.
+
+        `threads` compute entries side by side, and so share the time that one takes.
+        """
         assert self.folder
-        path = self.folder / f"{digest(*inputs)}.npz"
+        path = self.folder / f"{digest(Entry._fields, *inputs)}.npz"
         try:
             *fields, seconds = arrays.load_npz(path, *Entry._fields, "seconds")
         except FileNotFoundError:
@@ -48,7 +57,8 @@ class Journal:
         start = time.perf_counter()
         entry = compute()
         with replacing(path) as partial:
-            arrays.save_npz(partial, **entry._asdict(), seconds=np.array(time.perf_counter() - start))
+            saved = {**entry._asdict(), "seconds": (time.perf_counter() - start) / threads}
+            arrays.save_npz(partial, **{name: np.asarray(value) for name, value in saved.items()})
         return entry
 
     def clock(self) -> float:

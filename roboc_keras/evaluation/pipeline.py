@@ -82,6 +82,8 @@ def evaluate(
     journal = Journal(checkpoint_dir)
     started = journal.clock()
     model = ModelUnderTest(classifier, probe, batch_size, prune=suite in lists.SUITES)
+    if prove and not model.obstacle():
+        stages.verifier_of(model, probe)  # A network that is too large is refused before the attacks run.
     parts = len(threats.BUDGETS if suite == "paper" else balls)
     final_passes = len(labels) * radius_search.passes(model) if radii else 0
     bar = Progress(progress, parts, final_passes, journal.clock)

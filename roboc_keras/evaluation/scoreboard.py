@@ -1,8 +1,10 @@
 """The state of one evaluation in one ball, and the one loop that runs a stage on it."""
 
+import contextlib
 import dataclasses
 import math
-from collections.abc import Iterator, Sequence
+import threading
+from collections.abc import Generator, Iterator, Sequence
 
 import numpy as np
 import tensorflow as tf
@@ -10,16 +12,18 @@ import tensorflow as tf
 from roboc_keras import arrays
 from roboc_keras.attacks import Attack, losses
 from roboc_keras.balls import Ball
+from roboc_keras.bounds import parallel
 from roboc_keras.data import as_pixels
 from roboc_keras.evaluation.journal import Entry, Journal
 from roboc_keras.evaluation.model_under_test import ModelUnderTest, predicted
 from roboc_keras.evaluation.progress import Progress
 from roboc_keras.evaluation.results import StageResult
-from roboc_keras.evaluation.stages import AttackStage, Chunk, Proof, Stage
+from roboc_keras.evaluation.stages import AttackStage, Chunk, Pace, Proof, Stage
 from roboc_keras.files import digest
 
 # A chunk is the unit of work that is journalled, and all of the data that a stage ever holds.
 _BATCHES_PER_CHUNK = 4
+_STEADY = Pace()
 
 
 @dataclasses.dataclass(frozen=True)
@@ -64,6 +68,7 @@ class Scoreboard:
         self.progress = options.progress
         self.no_certificate = model.obstacle()
         self._waiting = [] if self.no_certificate else sorted(options.proofs, key=lambda p: p.after_attacks)
+        self._model_in_use = threading.Lock()
         self.identity = self._model_identity() if options.journal.folder else None
         self._run_proofs(attacks_done=0)
 
@@ -111,18 +116,29 @@ class Scoreboard:
 
     def _run_proofs(self, attacks_done: float) -> None:
         while self._waiting and self._waiting[0].after_attacks <= attacks_done:
-            self._run(self._waiting.pop(0), np.flatnonzero(self.unbroken & ~self.proved), "proof")
+            proof, indices = self._waiting.pop(0), np.flatnonzero(self.unbroken & ~self.proved)
+            pace = proof.pace(len(indices)) if hasattr(proof, "pace") else _STEADY
+            self._run(proof, indices[np.argsort(self.margins[indices], kind="stable")], "proof", pace=pace)
 
-    def _run(self, stage: Stage, indices: np.ndarray, kind: str, carry_on: bool = False) -> int:
+    def _run(
+        self, stage: Stage, indices: np.ndarray, kind: str, carry_on: bool = False, pace: Pace = _STEADY
+    ) -> int:
         clock = self.options.journal.clock
         started, unbroken, proved, wrong = clock(), self.unbroken.copy(), self.proved.copy(), 0
-        with self.progress.stage(stage.name, len(indices)) as advance:
-            for chunk in self._chunks(indices):
-                entry = self._entry(stage, chunk, carry_on)
+        tried = failures = successes = 0
+        entries = self._entries(stage, indices, carry_on, pace)
+        with self.progress.stage(stage.name, len(indices)) as advance, contextlib.closing(entries):
+            for chunk, entry in entries:
                 self.proved[chunk] |= entry.proved
                 if len(entry.images):
-                    wrong += self._keep_worst(chunk, entry.images, entry.logits)
+                    with self._model_in_use:
+                        wrong += self._keep_worst(chunk, entry.images, entry.logits)
+                arrays.release(self.images, self.adversarial)
                 advance(len(chunk))
+                tried, successes = tried + len(chunk), successes + entry.proved.sum()
+                failures = 0 if entry.proved.any() else failures + len(chunk)
+                if failures >= pace.patience + successes:
+                    break
         newly_broken, newly_proved = unbroken & ~self.unbroken, self.proved & ~proved
         self.decided_by[newly_broken | newly_proved] = len(self.results)
         result = StageResult(
@@ -131,7 +147,7 @@ class Scoreboard:
             robust_accuracy=float(self.unbroken.mean()),
             seconds=clock() - started,
             budget=stage.budget + (", carried on" if carry_on else ""),
-            attacked=len(indices),
+            attacked=tried,
             broken=int(newly_broken.sum()),
             proved=int(newly_proved.sum()),
             uses_gradients=stage.needs_gradients,
@@ -139,11 +155,29 @@ class Scoreboard:
         self.results.append(result)
         return wrong
 
-    def _entry(self, stage: Stage, chunk: np.ndarray, carry_on: bool) -> Entry:
+    def _entries(
+        self, stage: Stage, indices: np.ndarray, carry_on: bool, pace: Pace
+    ) -> Generator[tuple[np.ndarray, Entry], None, None]:
+        size = pace.per_thread or _BATCHES_PER_CHUNK * self.model.batch_size
+        chunks = [indices[start : start + size] for start in range(0, len(indices), size)]
+        threads = parallel.workers(len(chunks)) if pace.per_thread else 1
+
+        def entry(chunk: np.ndarray) -> tuple[np.ndarray, Entry]:
+            return chunk, self._entry(stage, chunk, carry_on, pace.seconds, threads)
+
+        # Work ahead is lost if the stage then stops early.
+        ahead = len(chunks) if pace.patience == math.inf else 2
+        yield from parallel.each(entry, chunks, ahead) if pace.per_thread else map(entry, chunks)
+
+    def _entry(self, stage: Stage, chunk: np.ndarray, carry_on: bool, limit: float, threads: int) -> Entry:
         # Proofs are not counted, so that adding one does not reseed the attacks.
         seed = int(np.random.default_rng([self.options.seed, len(self.attacks), chunk[0]]).integers(2**31))
         start = self.adversarial[chunk] if carry_on else None
         examples = Chunk(as_pixels(self.images[chunk]), self.labels[chunk], self.ball, seed, start)
+
+        def logits(images: np.ndarray) -> np.ndarray:
+            with self._model_in_use:
+                return self.model.logits(images)
 
         def compute() -> Entry:
             proved, images = stage(self.model, examples)
@@ -151,19 +185,28 @@ class Scoreboard:
                 return Entry(proved, np.empty(0), np.empty(0))
             if not np.all(self.ball.contains(examples.images, images)):
                 raise ValueError(f"The stage {stage.name} returned images outside {self.ball} or [0, 1].")
-            return Entry(proved, images, self.model.logits(images))
+            return Entry(proved, images, logits(images))
 
         def still_holds(entry: Entry) -> bool:
             """Weights hidden in a function may have changed in a way that only the attack's images show."""
             if self.model.random or not len(entry.images):
                 return True
-            return np.array_equal(self.model.logits(entry.images), entry.logits, equal_nan=True)
+            return np.array_equal(logits(entry.images), entry.logits, equal_nan=True)
 
         # A function is shown by its address, which says nothing of what it computes.
         if self.identity is None or " at 0x" in repr(stage):
             return compute()
-        inputs = (self.identity, stage, self.model.batch_size, *examples)
-        return self.options.journal.recall(inputs, compute, still_holds)
+        if not limit:
+            inputs = (self.identity, stage, self.model.batch_size, *examples)
+            return self.options.journal.recall(inputs, compute, still_holds, threads)
+
+        def is_final(entry: Entry) -> bool:
+            """A verdict stands under any time limit, and a time-out under one that is no longer."""
+            decided = entry.proved | (predicted(entry.logits) != examples.labels)
+            return (decided.all() or entry.limit >= limit) and still_holds(entry)
+
+        inputs = (self.identity, stage.name, chunk, examples.images, examples.labels, self.ball)
+        return self.options.journal.recall(inputs, lambda: compute()._replace(limit=limit), is_final, threads)
 
     def _model_identity(self) -> str | None:
         """A digest that tells this model from any other. None for a random one whose weights are hidden."""
