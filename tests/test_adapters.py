@@ -161,6 +161,12 @@ def test_standardisation_by_channel_is_found_and_can_be_given():
             rk.adapt(model, preprocess=wrong)
 
 
+def test_ranges_that_do_about_equally_well_are_all_named():
+    model, x, labels = nearest_mean(lambda x: 4 * x - 2)
+    with pytest.raises(ValueError, match=r"about as much with .*mean=0\.5"):
+        adapters.require_input_range(model, x, labels)
+
+
 def test_right_untrained_and_mislabelled_models_pass_the_range_check():
     model, x, labels = nearest_mean(lambda x: x)
     for each in (labels, None, np.random.default_rng(0).permutation(labels)):

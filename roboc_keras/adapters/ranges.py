@@ -46,7 +46,7 @@ def require_input_range(classifier: Any, images: Any, labels: Any = None) -> Non
     classifier = adapt(classifier, images.shape[1:])
     if found := _better_range(classifier, images, labels):
         candidate, evidence = found
-        flag = candidate if isinstance(candidate, str) else f"{candidate[0]:g},{candidate[1]:g}"
+        flag = _as_flag(candidate)
         raise ValueError(
             f"The model expects another input range: {evidence}. Pass --preprocess={flag}, or in Python use "
             f"rk.adapt(model, preprocess={candidate!r}). If you know the conversion that it was trained "
@@ -160,9 +160,10 @@ def _more_accurate(
     # Of the ranges that do about equally well, the commonest is the likeliest.
     top = max(result.after for result in results)
     slack = min(max(top - results[0].before, 0) / 4, 0.03)
-    candidate, result = next(
+    (candidate, result), *rivals = (
         pair for pair in zip(candidates, results, strict=True) if pair[1].after >= top - slack
     )
+    others = " or ".join(_as_flag(rival) for rival, _ in rivals)
     if result.after < 1 / classes + 0.2 * (1 - 1 / classes):  # It is hardly better than guessing.
         return None
     large_gain = min(max((1 - result.before) / 2, 0.03), 0.1)
@@ -174,8 +175,12 @@ def _more_accurate(
             return None
     return candidate, (
         f"its mean accuracy over the classes is {result.before:.1%} as it stands, and {result.after:.1%} "
-        "with the pixels converted"
+        "with the pixels converted" + (f" (about as much with {others})" if others else "")
     )
+
+
+def _as_flag(candidate: Candidate) -> str:
+    return candidate if isinstance(candidate, str) else f"{candidate[0]:g},{candidate[1]:g}"
 
 
 def _compared(before: np.ndarray, after: np.ndarray, labels: np.ndarray) -> _Comparison:

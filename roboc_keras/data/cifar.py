@@ -86,10 +86,10 @@ def _read(name: str, edition: _Edition, path: Path, splits: Collection[str]) -> 
             raise ValueError(f"{file} has labels beyond its {len(names)} classes")
         return np.ascontiguousarray(images), np.array(labels, np.int64)
 
-    found = {
-        split: Split(*map(np.concatenate, zip(*map(batch, files), strict=True)))
-        for split, files in batches.items()
-    }
+    found = {}
+    for split, files in batches.items():
+        images, labels = map(np.concatenate, zip(*map(batch, files), strict=True))
+        found[split] = Split(images, labels)
     return Source.in_memory(name, found, names)
 
 

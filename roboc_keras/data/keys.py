@@ -16,7 +16,7 @@ def pixel_keys(images: np.ndarray) -> np.ndarray:
     if images.dtype != np.uint8:
         return np.fromiter(map(pixel_key, images), np.uint64, len(images))
     # Most keys are the plain hash of the bytes. Only an image whose middle row looks grey needs more care.
-    keys = np.fromiter(map(xxh3_64_intdigest, map(np.ascontiguousarray, images)), np.uint64, len(images))
+    keys = np.fromiter((xxh3_64_intdigest(image.tobytes()) for image in images), np.uint64, len(images))
     if images.shape[3] == 3:
         middle = images[:, images.shape[1] // 2]
         for row in np.flatnonzero((middle[..., 0] == middle[..., 1]).all(axis=1)):
