@@ -46,6 +46,8 @@ class Job:
         white = self.max_value or (Sketch.from_json(sketch).max_value if sketch else None)
         readable = self._readable(unlabelled.decoded(files, shape, white))
         size, predictor = forward.batch_size(classifier, shape), None
+        # On Windows, a redirected stream would otherwise lose the characters that its code page lacks.
+        sys.stdout.reconfigure(encoding="utf-8")  # type: ignore[union-attr]
         table = csv.writer(sys.stdout, lineterminator="\n")
         while batch := list(itertools.islice(readable, size)):
             images = np.stack([pixels for _, pixels in batch])

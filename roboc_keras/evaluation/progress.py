@@ -65,21 +65,24 @@ class Progress:
         self._expected, self._final_passes = self._final_passes, 0
 
     def seconds_left(self) -> float | None:
-        """None until some passes have been timed."""
-        if not self._timed_passes:
+        """None until some work has been timed."""
+        if not self._timed_passes and (self._expected or not self.reserved()):
             return None
-        rate = self._timed_seconds / self._timed_passes
+        rate = self._timed_seconds / (self._timed_passes or 1)
         in_part = rate * self._expected + self.reserved()
         whole_part = self._clock() - self._part_started + in_part
         return in_part + self._later_parts * whole_part + rate * self._final_passes
 
     @contextlib.contextmanager
-    def stage(self, name: str, examples: int, passes: float = 0) -> Iterator[Callable[[int], None]]:
+    def stage(
+        self, name: str, examples: int, passes: float = 0, *, is_reserved: bool = False
+    ) -> Iterator[Callable[[int], None]]:
         """Gives a function to call with the number of further examples that the stage has finished.
 
-        `passes` are those for each example, or 0 if the stage does not count its work in them.
+        `passes` are those for each example, or 0 if the stage does not count its work in them. If its
+        time `is_reserved`, its own pace takes the place of that estimate.
         """
-        done, last = 0, self._clock()
+        done, last = 0, (started := self._clock())
         self._expected = max(self._expected, examples * passes)
 
         def advance(count: int) -> None:
@@ -89,8 +92,12 @@ class Progress:
                 self._timed_passes += count * passes
                 self._timed_seconds += seconds
                 self._expected = max(self._expected - count * passes, 0)
+            if count and is_reserved:
+                self.reserved = lambda: (last - started) / done * (examples - done)
             self._draw(f"{name} {done:,}/{examples:,}")
 
+        if is_reserved:
+            self._expected = 0
         if examples:
             advance(0)
         yield advance

@@ -1,19 +1,18 @@
 """For each example, the largest ε that is proved and the smallest that is broken."""
 
 import dataclasses
-from collections.abc import Callable
-from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from roboc_keras import arrays, bounds
+from roboc_keras import arrays
 from roboc_keras.attacks import Attack
 from roboc_keras.attacks.examples import Examples
 from roboc_keras.data import as_pixels
 from roboc_keras.evaluation import nearest
 from roboc_keras.evaluation.journal import Entry
 from roboc_keras.evaluation.model_under_test import ModelUnderTest
+from roboc_keras.evaluation.proved_radii import proved_radii
 from roboc_keras.evaluation.scoreboard import Scoreboard
 from roboc_keras.files import digest
 
@@ -21,9 +20,6 @@ NAME = "radii"
 _BATCHES_PER_CHUNK = 4
 _MASKING_SHARE = 0.01
 """If gradient-free attacks broke this share of the examples, gradients would miss the nearest breaks."""
-_PRECISION = 1.01
-_SMALLEST_SHARE = 2**-12
-"""No proof is sought for a radius below this share of the broken one."""
 
 
 class Radii(NamedTuple):
@@ -98,7 +94,7 @@ def _of_chunk(
             whole_range = float(ball.norm(np.ones_like(images[:1]))[0])
             # The evaluation has tried these proofs at ε.
             ceilings = np.minimum(search.distances, np.where(board.proved[rows], whole_range, ball.epsilon))
-            radii = _proved_radii(board, images, labels, proved, ceilings)
+            radii = proved_radii(model, images, labels, ball, proved, ceilings)
         return Entry(radii, search.found, np.empty(0))
 
     if board.identity is None:
@@ -125,34 +121,6 @@ def _images_of_other_classes(board: Scoreboard, labels: np.ndarray) -> np.ndarra
     first = board.clean_predictions[0]
     different = int(np.argmax(board.clean_predictions != first))
     return as_pixels(board.images[np.where(labels == first, different, 0)])
-
-
-def _proved_radii(
-    board: Scoreboard, images: np.ndarray, labels: np.ndarray, proved: np.ndarray, ceilings: np.ndarray
-) -> np.ndarray:
-    def holds(rows: np.ndarray, radii: np.ndarray) -> np.ndarray:
-        return bounds.certified(board.model.classifier, images[rows], labels[rows], np.float32(radii)).numpy()
-
-    return _bisected(partial(holds), proved, ceilings, rounds=10)
-
-
-def _bisected(
-    holds: Callable[[np.ndarray, np.ndarray], np.ndarray],
-    proved: np.ndarray,
-    ceilings: np.ndarray,
-    rounds: int,
-) -> np.ndarray:
-    """Raise each `proved` radius towards its ceiling, bisecting the logarithm with `holds(rows, radii)`."""
-    proved, high = np.array(proved, float), np.array(ceilings, float)
-    for _ in range(rounds):
-        low = np.maximum(proved, _SMALLEST_SHARE * ceilings)
-        rows = np.flatnonzero(high > _PRECISION * low)
-        if not rows.size:
-            break
-        middle = np.sqrt(low * high)[rows].astype(np.float32)
-        held = holds(rows, middle)
-        proved[rows[held]], high[rows[~held]] = middle[held], middle[~held]
-    return proved
 
 
 @dataclasses.dataclass(frozen=True)

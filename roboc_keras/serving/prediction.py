@@ -1,5 +1,6 @@
 """What an export would answer, straight from the classifier."""
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import keras
@@ -11,6 +12,9 @@ from roboc_keras.balls import Ball
 from roboc_keras.data import as_pixels
 from roboc_keras.forward.running import live_logits
 from roboc_keras.serving.signatures import calibrated
+
+TRIED_FIRST = 16
+"""If none of the first so many images is proved, the rest get intervals alone, which cost far less."""
 
 
 class Predictions(NamedTuple):
@@ -42,6 +46,7 @@ class Predictor:
         temperature = (provenance.of(classifier) or provenance.Provenance()).temperature
         self._probabilities_of = calibrated(classifier, self._logits_of, shape, temperature)
         self._classifier, self._ball = classifier, ball
+        self._seen, self._has_proved = 0, False
 
     @forward.true_float32()
     def __call__(self, images: np.ndarray) -> Predictions:
@@ -55,6 +60,16 @@ class Predictor:
         probabilities = np.asarray(self._probabilities_of(logits))[np.arange(len(classes)), classes]
         if self._ball is None:
             return Predictions(classes, probabilities, None)
-        return Predictions(
-            classes, probabilities, bounds.certify(self._classifier, pixels, classes, self._ball)
-        )
+        return Predictions(classes, probabilities, self._certified(pixels, classes, self._ball))
+
+    def _certified(self, pixels: np.ndarray, classes: np.ndarray, ball: Ball) -> np.ndarray:
+        def by(proof: Callable[..., np.ndarray], rows: np.ndarray) -> None:
+            if len(rows):
+                proved[rows] = proof(self._classifier, pixels[rows], classes[rows], ball)
+
+        proved, rows = np.zeros(len(pixels), bool), np.arange(len(pixels))
+        first, rest = np.split(rows, [max(TRIED_FIRST - self._seen, 0)])
+        by(bounds.verify, first)
+        self._seen, self._has_proved = self._seen + len(rows), self._has_proved or proved.any()
+        by(bounds.verify if self._has_proved else bounds.certify, rest)
+        return proved
