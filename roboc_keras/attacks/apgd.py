@@ -9,7 +9,7 @@ import tensorflow as tf
 
 from roboc_keras.attacks import losses
 from roboc_keras.attacks.base import Attack
-from roboc_keras.attacks.compiled import CompiledClassifier, LogitsOf
+from roboc_keras.attacks.compiled import CompiledClassifier, LogitsOf, require_precision
 from roboc_keras.attacks.examples import Examples
 from roboc_keras.attacks.loop import run_steps, select
 from roboc_keras.attacks.restarts import best_of_runs
@@ -23,7 +23,8 @@ class APGD(Attack):
 
     The targets are the `targets` highest wrong classes after the first `skip_targets`; with 0 the loss is
     untargeted. `samples` averages every gradient over that many passes, for a random classifier.
-    `step_size` is the first step, in pixel units: by default 2 ε, or ε in L1.
+    `step_size` is the first step, in pixel units: by default 2 ε, or ε in L1. With
+    `precision="bfloat16"` the steps use that type, and each run's result is still judged in float32.
     Returns the first successful point, or else the one with the highest loss.
     """
 
@@ -34,6 +35,7 @@ class APGD(Attack):
     restarts: int = 1
     samples: int = 1
     step_size: float | None = None
+    precision: str = "float32"
     resumes: ClassVar[bool] = True
 
     def __post_init__(self) -> None:
@@ -47,6 +49,7 @@ class APGD(Attack):
         losses.require_loss(self.loss)
         if self.step_size is not None:
             self._require_size("step_size")
+        require_precision(self.precision)
 
     @property
     def name(self) -> str:
@@ -143,7 +146,8 @@ class APGD(Attack):
 
     @property
     def _loss_settings(self) -> dict[str, Any]:
-        return {"loss": self.loss, "samples": self.samples if self.samples > 1 else None}
+        samples = self.samples if self.samples > 1 else None
+        return {"loss": self.loss, "samples": samples, "precision": self.precision}
 
 
 def checkpoint_windows(steps: int) -> np.ndarray:

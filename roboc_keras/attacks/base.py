@@ -52,8 +52,17 @@ class Attack(abc.ABC):
         """The most work spent on one example, in words for reports, such as "9 x 100 steps"."""
         if (steps := getattr(self, "steps", None)) is None:
             return "not stated"
-        runs = max(getattr(self, "targets", 1), 1) * getattr(self, "restarts", 1)
+        runs = self._runs
         return (f"{runs} x " if runs > 1 else "") + (f"{steps} steps" if steps > 1 else "1 step")
+
+    @property
+    def passes(self) -> int:
+        """About the most passes through the model for one example, or 0 if unknown. A gradient takes two."""
+        return self._runs * getattr(self, "steps", 0) * (2 if self.needs_gradients else 1)
+
+    @property
+    def _runs(self) -> int:
+        return max(getattr(self, "targets", 1), 1) * getattr(self, "restarts", 1)
 
     @property
     def ascent_steps(self) -> int:

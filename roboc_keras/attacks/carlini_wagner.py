@@ -38,6 +38,10 @@ class CarliniWagner(Attack):
     def name(self) -> str:
         return "carlini-wagner"
 
+    @property
+    def passes(self) -> int:
+        return 2 * self.rounds * self.steps
+
     def perturb(
         self, classifier: CompiledClassifier, examples: Examples, random: np.random.Generator
     ) -> np.ndarray:

@@ -91,9 +91,9 @@ class CompiledClassifier:
         if self._graphs.structure != _structure(self.classifier):
             self._graphs.renew(self.classifier)
 
-    def logits(self, images: np.ndarray) -> np.ndarray:
+    def logits(self, images: np.ndarray, precision: str = "float32") -> np.ndarray:
         """Float32 `(N, classes)`."""
-        return self.map(_classify, np.asarray(images, np.float32))
+        return self.map(_classify, np.asarray(images, np.float32), precision=precision)
 
     def __call__(self, images: Any) -> tf.Tensor:
         """The logits of one batch, as a tensor that a `tf.GradientTape` can differentiate."""
@@ -111,14 +111,17 @@ class CompiledClassifier:
                 "Remove its final softmax."
             )
 
-    def map(self, function: Callable[..., Rows], rows: Rows, **settings: Any) -> Rows:
+    def map(
+        self, function: Callable[..., Rows], rows: Rows, *, precision: str = "float32", **settings: Any
+    ) -> Rows:
         """Apply `function(logits_of, rows, **settings)` batch by batch, as a graph.
 
         Numbers, one-dimensional arrays and a ball's epsilon are fed to the graph, so a new value costs no
-        trace. Any other setting (text, a bool, a function) selects a graph of its own.
+        trace. Any other setting (text, a bool, a function) selects a graph of its own. So does `precision`,
+        the type in which convolutions and dense layers compute.
         """
         fed = {name: _tensor(value) for name, value in settings.items() if _is_fed(value)}
-        compiled = self._graph(function, rows, settings, fed)
+        compiled = self._graph(function, rows, settings, fed, precision)
         return self.in_batches(lambda batch: compiled(batch, fed), rows)
 
     def differentiable(self, images: np.ndarray) -> LogitsOf:
@@ -158,14 +161,19 @@ class CompiledClassifier:
         return map_rows(lambda *parts: np.concatenate(parts), *results)
 
     def _graph(
-        self, function: Callable[..., Rows], rows: Rows, settings: dict[str, Any], fed: dict[str, tf.Tensor]
+        self,
+        function: Callable[..., Rows],
+        rows: Rows,
+        settings: dict[str, Any],
+        fed: dict[str, tf.Tensor],
+        precision: str = "float32",
     ) -> Any:
         layout = repr(map_rows(lambda values: (tuple(values.shape[1:]), values.dtype.name), rows))
         fed_specs = {
             name: tf.TensorSpec([None] * len(value.shape), value.dtype) for name, value in fed.items()
         }
         fixed = [(name, type(value) if name in fed else value) for name, value in settings.items()]
-        key = (function, layout, frozenset(fed_specs.items()), frozenset(fixed))
+        key = (function, precision, layout, frozenset(fed_specs.items()), frozenset(fixed))
 
         in_graph = key in self._graphs or adapters.can_run_in_graph(self.classifier)
 
@@ -176,7 +184,7 @@ class CompiledClassifier:
                 if isinstance(value, Ball)
             }
             with gradients.counted_in(self._graphs.nonfinite):
-                logits_of = forward.logits(self.classifier) if in_graph else self.classifier
+                logits_of = forward.logits(self.classifier, dtype=precision) if in_graph else self.classifier
                 return function(logits_of, rows, **{**settings, **fed, **balls})
 
         if not in_graph:
@@ -196,6 +204,11 @@ class CompiledClassifier:
 def require_count(name: str, value: Any, least: int = 1) -> None:
     if isinstance(value, bool) or not isinstance(value, int | np.integer) or not least <= value < 2**31 - 1:
         raise ValueError(f"`{name}` must be a whole number from {least} to 2**31 - 2, but is {value!r}.")
+
+
+def require_precision(precision: Any) -> None:
+    if precision not in ("float32", "bfloat16"):
+        raise ValueError(f"`precision` must be float32 or bfloat16, but is {precision!r}.")
 
 
 def _structure(classifier: keras.Model) -> Hashable:

@@ -37,6 +37,10 @@ class FAB(Attack):
     def name(self) -> str:
         return "fab-t"
 
+    @property
+    def passes(self) -> int:
+        return 3 * self.targets * self.steps
+
     def perturb(
         self, classifier: CompiledClassifier, examples: Examples, random: np.random.Generator
     ) -> np.ndarray:

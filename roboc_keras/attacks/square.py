@@ -13,7 +13,7 @@ import tensorflow as tf
 
 from roboc_keras.attacks import losses
 from roboc_keras.attacks.base import Attack, stateless_seed
-from roboc_keras.attacks.compiled import CompiledClassifier, LogitsOf
+from roboc_keras.attacks.compiled import CompiledClassifier, LogitsOf, require_precision
 from roboc_keras.attacks.examples import Examples
 from roboc_keras.attacks.loop import run_steps, select
 from roboc_keras.attacks.restarts import best_of_runs
@@ -38,7 +38,7 @@ class Square(Attack):
     The windows shrink as AutoAttack's do. `rescaled` fits their whole schedule into this budget, and
     `first_query` enters it part-way, to carry on from a `start`. Unlike the reference, each example has its
     own windows, and they reach the last row and column. Where a square would not fit, as in a signal,
-    the window is a rectangle of the same area.
+    the window is a rectangle of the same area. `precision` is as in `APGD`.
     Returns the first successful point, or else the one with the highest margin.
     """
 
@@ -46,6 +46,7 @@ class Square(Attack):
     restarts: int = 1
     rescaled: bool = False
     first_query: int = 0
+    precision: str = "float32"
     takes_target: ClassVar[bool] = True
     resumes: ClassVar[bool] = True
     needs_gradients: ClassVar[bool] = False
@@ -54,6 +55,7 @@ class Square(Attack):
         super().__post_init__()
         self._require_counts("queries", "restarts")
         self._require_counts("first_query", least=0)
+        require_precision(self.precision)
 
     @property
     def name(self) -> str:
@@ -62,6 +64,10 @@ class Square(Attack):
     @property
     def budget(self) -> str:
         return f"{self.queries} queries"
+
+    @property
+    def passes(self) -> int:
+        return self.restarts * self.queries
 
     def perturb(
         self, classifier: CompiledClassifier, examples: Examples, random: np.random.Generator
@@ -84,7 +90,8 @@ class Square(Attack):
         )
         pace = _FULL_SCHEDULE / (self.first_query + self.queries) if self.rescaled else 1.0
         schedule = {"first_query": self.first_query, "pace": pace, "seed": stateless_seed(random)[0]}
-        best = run_steps(classifier, _step, examples, state, self.queries + 1, ball=self.ball, **schedule)
+        settings = {"ball": self.ball, "precision": self.precision, **schedule}
+        best = run_steps(classifier, _step, examples, state, self.queries + 1, **settings)
         return best.reshape(examples.images.shape)
 
 

@@ -6,9 +6,10 @@ from roboc_keras.evaluation.scoreboard import Scoreboard
 
 
 def autoattack(board: Scoreboard) -> None:
-    for attack in standard(board.ball):
-        if board.model.allows(attack):
-            board.attack(attack)
+    attacks = list(filter(board.model.allows, standard(board.ball)))
+    for number, attack in enumerate(attacks):
+        board.progress.expect(len(board.open) * sum(later.passes for later in attacks[number:]))
+        board.attack(attack)
 
 
 def standard(ball: Ball) -> tuple[Attack, ...]:

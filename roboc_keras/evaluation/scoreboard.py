@@ -61,7 +61,7 @@ class Scoreboard:
         self.margins = np.empty(len(labels), np.float32)
         for chunk in self._chunks(np.arange(len(labels))):
             self.adversarial[chunk] = pixels = as_pixels(images[chunk])
-            self.margins[chunk] = _margins(model.logits(pixels), labels[chunk])
+            self.margins[chunk] = margins_of(model.logits(pixels), labels[chunk])
         self.clean_margins = self.margins.copy()
         self.results: list[StageResult] = []
         self.attacks: list[tuple[Attack, StageResult]] = []
@@ -90,8 +90,8 @@ class Scoreboard:
 
         Returns how many of this attack's own images are misclassified.
         """
-        stage = AttackStage(attack)
-        wrong = self._run(stage, self.open if indices is None else indices, "attack", carry_on)
+        indices = self.open if indices is None else indices
+        wrong = self._run(AttackStage(attack), indices, "attack", carry_on, passes=attack.passes)
         self.attacks.append((attack, self.results[-1]))
         self._run_proofs(len(self.attacks))
         return wrong
@@ -121,13 +121,19 @@ class Scoreboard:
             self._run(proof, indices[np.argsort(self.margins[indices], kind="stable")], "proof", pace=pace)
 
     def _run(
-        self, stage: Stage, indices: np.ndarray, kind: str, carry_on: bool = False, pace: Pace = _STEADY
+        self,
+        stage: Stage,
+        indices: np.ndarray,
+        kind: str,
+        carry_on: bool = False,
+        pace: Pace = _STEADY,
+        passes: int = 0,
     ) -> int:
         clock = self.options.journal.clock
         started, unbroken, proved, wrong = clock(), self.unbroken.copy(), self.proved.copy(), 0
         tried = failures = successes = 0
         entries = self._entries(stage, indices, carry_on, pace)
-        with self.progress.stage(stage.name, len(indices)) as advance, contextlib.closing(entries):
+        with self.progress.stage(stage.name, len(indices), passes) as advance, contextlib.closing(entries):
             for chunk, entry in entries:
                 self.proved[chunk] |= entry.proved
                 if len(entry.images):
@@ -220,7 +226,7 @@ class Scoreboard:
     def _keep_worst(self, indices: np.ndarray, images: np.ndarray, logits: np.ndarray) -> int:
         """Keep each image that is worse for the model than the one before. Returns how many it gets wrong."""
         labels = self.labels[indices]
-        margins, wrong = _margins(logits, labels), predicted(logits) != labels
+        margins, wrong = margins_of(logits, labels), predicted(logits) != labels
         worse = margins > self.margins[indices]
         if self.model.random:  # The further past the boundary, the fewer lucky draws.
             keep = worse | (self.unbroken[indices] & wrong)
@@ -240,6 +246,6 @@ class Scoreboard:
             arrays.release(self.images, self.adversarial)
 
 
-def _margins(logits: np.ndarray, labels: np.ndarray) -> np.ndarray:
+def margins_of(logits: np.ndarray, labels: np.ndarray) -> np.ndarray:
     margins = losses.margin(tf.constant(logits), tf.constant(labels, tf.int32)).numpy()
     return np.nan_to_num(margins, nan=1e30, posinf=1e30, neginf=-1e30)

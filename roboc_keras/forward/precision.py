@@ -1,8 +1,13 @@
-"""True float32. Left alone, a GPU cuts the factors of a product to 10 bits (TensorFloat-32)."""
+"""True float32, and where bfloat16 is faster.
+
+Left alone, a GPU cuts the factors of a float32 product to 10 bits (TensorFloat-32).
+"""
 
 import contextlib
+import os
 import threading
 from collections.abc import Iterator
+from pathlib import Path
 
 import numpy as np
 import tensorflow as tf
@@ -51,6 +56,15 @@ def true_float32() -> Iterator[None]:
         yield
     finally:
         _SWITCH.leave()
+
+
+def bfloat16_is_faster() -> bool:
+    """Whether models run on a processor that multiplies in bfloat16. Emulated, it is slower than float32."""
+    if tf.config.get_visible_devices("GPU") or os.environ.get("TF_ENABLE_ONEDNN_OPTS") != "1":
+        return False
+    processor = Path("/proc/cpuinfo")
+    features = set(processor.read_text().split()) if processor.exists() else set()
+    return "amx_bf16" in features or {"AuthenticAMD", "avx512_bf16"} <= features
 
 
 def products_are_exact(one: tf.Tensor | float = 1.0) -> tf.Tensor:

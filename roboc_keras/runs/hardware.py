@@ -2,9 +2,10 @@
 
 import json
 import os
-from pathlib import Path
 
 import tensorflow as tf
+
+from roboc_keras.forward.precision import bfloat16_is_faster
 
 STRATEGIES = ("auto", "single", "mirrored", "multi_worker")
 
@@ -29,10 +30,7 @@ def fastest_precision() -> str:
             tf.config.experimental.get_device_details(gpu).get("compute_capability", (0, 0)) for gpu in gpus
         )
         return "bfloat16" if oldest >= (8, 0) else "float16" if oldest >= (7, 0) else "float32"
-    processor = Path("/proc/cpuinfo")
-    features = set(processor.read_text().split()) if processor.exists() else set()
-    measured_faster = "amx_bf16" in features or {"AuthenticAMD", "avx512_bf16"} <= features
-    return "bfloat16" if measured_faster and os.environ.get("TF_ENABLE_ONEDNN_OPTS") == "1" else "float32"
+    return "bfloat16" if bfloat16_is_faster() else "float32"
 
 
 def describe(strategy: tf.distribute.Strategy) -> str:

@@ -6,10 +6,11 @@ import pytest
 import tensorflow as tf
 
 import roboc_keras as rk
-from roboc_keras import attacks, bounds
+from roboc_keras import attacks, bounds, forward
 from roboc_keras.attacks import compiled
 from roboc_keras.evaluation import adaptive, autoattack, lists, paper
-from tests.evaluation.support import KERNEL, Shift, examples, truly_robust
+from roboc_keras.evaluation.scoreboard import Scoreboard
+from tests.evaluation.support import KERNEL, Apply, Shift, examples, linear, truly_robust
 
 BALL = rk.Linf(0.02)
 IMAGES, LABELS = examples()
@@ -33,7 +34,24 @@ def test_default_spends_little_on_an_honest_classifier(unbounded):
     queries = [
         stage.attacked * int(stage.budget.split()[0]) for stage in report.attacks if stage.name == "square"
     ]
-    assert 0 < sum(queries) < 0.15 * 5000 * report.robust_accuracy * len(LABELS)
+    assert 0 < sum(queries) < 0.05 * 5000 * report.robust_accuracy * len(LABELS)
+
+
+@pytest.mark.parametrize(("brightness", "precision"), [(0, "bfloat16"), (100, "float32")])
+def test_default_searches_in_bfloat16_only_where_margins_survive_it(brightness, precision, monkeypatch):
+    """The kernel's columns add up to 0, so the brightness changes nothing but the rounding."""
+    monkeypatch.setattr(forward.precision, "bfloat16_is_faster", lambda: True)
+    monkeypatch.setattr(adaptive, "_later_rounds", lambda ball: [[]])
+    used, run = [], Scoreboard.attack
+    monkeypatch.setattr(
+        Scoreboard,
+        "attack",
+        lambda board, a, *rest, **k: used.append(a.precision) or run(board, a, *rest, **k),
+    )
+    ball = rk.Linf(0.03)
+    report = rk.evaluate(linear(Apply(lambda x: x + brightness)), IMAGES, LABELS, ball, batch_size=4)
+    assert used == ["float32", precision, precision, "float32"]
+    np.testing.assert_array_equal(report.verdicts == "open", truly_robust(IMAGES, LABELS, ball))
 
 
 def test_certified_examples_are_not_attacked(bounded):
@@ -159,7 +177,7 @@ def test_a_curve_never_rises_and_ends_at_the_report(unbounded):
 def test_epsilon_zero_stops_after_one_round(unbounded):
     report = rk.evaluate(unbounded, IMAGES, LABELS, rk.Linf(0))
     assert report.robust_accuracy == report.clean_accuracy
-    assert f"{adaptive.ROUNDS[1].queries} queries" not in {stage.budget for stage in report.attacks}
+    assert [stage.name for stage in report.attacks] == ["apgd-ce", "apgd-t-margin", "square", "apgd-ce"]
 
 
 def test_bytes_are_scored_as_pixels(unbounded):
@@ -247,8 +265,7 @@ def test_bad_arguments_are_named(unbounded, changes, message):
 
 @pytest.mark.parametrize(("classes", "dtype"), [(2, "mixed_float16"), (1000, "float32")])
 def test_default_takes_any_class_count_and_precision(classes, dtype, monkeypatch):
-    monkeypatch.setattr(adaptive, "ROUNDS", (adaptive.ROUNDS[0],) * 2)
-    monkeypatch.setattr(adaptive, "standard", lambda ball: [])
+    monkeypatch.setattr(adaptive, "_later_rounds", lambda ball: [adaptive._opening(ball)])
     dense = keras.layers.Dense(classes, kernel_initializer=keras.initializers.HeNormal(0), dtype=dtype)
     classifier = keras.Sequential([keras.Input((6, 5, 1)), keras.layers.Flatten(), dense])
     labels = np.argmax(classifier(IMAGES), axis=1)
