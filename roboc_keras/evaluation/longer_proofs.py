@@ -45,6 +45,7 @@ def carried_on(
     model = ModelUnderTest(classifier, as_pixels(images[np.resize(rows, 8)]), batch_size, prune=True)
     branching = [proof for proof in stages.proofs(prove) if proof not in stages.proofs(0)]
     with Progress(progress, clock=journal.clock) as bar:
+        bar.next_part()
         options = Options(report.seed, False, bar, journal, branching)
         board = Scoreboard(model, arrays.take(images, rows), report.labels[rows], ball, options)
         board.finish_proofs()

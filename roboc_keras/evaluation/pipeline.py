@@ -12,6 +12,7 @@ import tensorflow as tf
 from roboc_keras import adapters, forward, heads, threats
 from roboc_keras.attacks.compiled import require_count
 from roboc_keras.balls import Ball
+from roboc_keras.bounds import parallel
 from roboc_keras.data import as_pixels
 from roboc_keras.evaluation import adaptive, assembly, autoattack, lists, paper, stages
 from roboc_keras.evaluation import radii as radius_search
@@ -93,7 +94,10 @@ def evaluate(
 
     def board_for(ball: Ball) -> Scoreboard:
         bar.next_part()
-        return Scoreboard(model, images, labels, ball, options)
+        board = Scoreboard(model, images, labels, ball, options)
+        if not board.no_certificate:
+            bar.reserved = lambda: prove * len(board.open) / parallel.workers(len(board.open))
+        return board
 
     columns: tuple[Column, ...] = ()
     curve, board = [], None
@@ -108,7 +112,8 @@ def evaluate(
                 columns = paper.columns(board, board_for)
             elif suite in lists.SUITES:
                 (adaptive.default if suite == "default" else autoattack.autoattack)(board)
-            for attack in plan:
+            for number, attack in enumerate(plan):
+                bar.expect(len(board.open) * sum(later.passes for later in plan[number:]))
                 board.attack(attack)
             board.finish_proofs()
             if radii and ball is balls[-1]:

@@ -28,7 +28,7 @@ class Progress:
         final_passes: float = 0,
         clock: Callable[[], float] = time.perf_counter,
     ) -> None:
-        self._shown, self._later_parts, self._final_passes, self._clock = shown, parts, final_passes, clock
+        self._shown, self._parts_left, self._final_passes, self._clock = shown, parts, final_passes, clock
         self._started = self._part_started = clock()
         self._expected = self._timed_passes = self._timed_seconds = 0.0
         self._bar: Any = None
@@ -52,7 +52,8 @@ class Progress:
             self._bar.close()
 
     def next_part(self) -> None:
-        self._later_parts = max(self._later_parts - 1, 0)
+        """Call this as each part starts, the first included."""
+        self._parts_left -= 1
         self._part_started, self._expected, self.reserved = self._clock(), 0, float
 
     def expect(self, passes: float) -> None:
@@ -71,7 +72,7 @@ class Progress:
         rate = self._timed_seconds / (self._timed_passes or 1)
         in_part = rate * self._expected + self.reserved()
         whole_part = self._clock() - self._part_started + in_part
-        return in_part + self._later_parts * whole_part + rate * self._final_passes
+        return in_part + max(self._parts_left, 0) * whole_part + rate * self._final_passes
 
     @contextlib.contextmanager
     def stage(

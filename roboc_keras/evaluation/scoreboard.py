@@ -133,7 +133,8 @@ class Scoreboard:
         started, unbroken, proved, wrong = clock(), self.unbroken.copy(), self.proved.copy(), 0
         tried = failures = successes = 0
         entries = self._entries(stage, indices, carry_on, pace)
-        with self.progress.stage(stage.name, len(indices), passes) as advance, contextlib.closing(entries):
+        shown = self.progress.stage(stage.name, len(indices), passes, is_reserved=pace.seconds > 0)
+        with shown as advance, contextlib.closing(entries):
             for chunk, entry in entries:
                 self.proved[chunk] |= entry.proved
                 if len(entry.images):

@@ -24,12 +24,12 @@ class Headline(NamedTuple):
 
 
 class FoldedStage(NamedTuple):
-    """All the runs of one attack or proof. `examples` is the most that one of them was given."""
+    """All the runs of one attack or proof. `tries` counts an example once for each run that it was in."""
 
     name: str
     kind: str
     budget: str
-    examples: int
+    tries: int
     broken: int
     proved: int
     seconds: float
@@ -118,7 +118,7 @@ def folded_stages(report: Results) -> list[FoldedStage]:
             name,
             stages[0].kind,
             f"{len(stages)} runs" if stages[1:] else stages[0].budget,
-            max(stage.attacked for stage in stages),
+            sum(stage.attacked for stage in stages),
             sum(stage.broken for stage in stages),
             sum(stage.proved for stage in stages),
             sum(stage.seconds for stage in stages),

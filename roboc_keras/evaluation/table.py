@@ -82,14 +82,14 @@ def _stages(report: Results) -> str:
         [
             stage.name,
             stage.budget,
-            f"{stage.examples:,}",
+            f"{stage.tries:,}",
             f"{stage.broken:,}",
             f"{stage.proved:,}" if stage.kind == "proof" else "",
             f"{stage.seconds:.1f}",
         ]
         for stage in summary.folded_stages(report)
     ]
-    return _aligned(["Stage", "Budget", "Examples", "Broken", "Proved", "Seconds"], rows)
+    return _aligned(["Stage", "Budget", "Tries", "Broken", "Proved", "Seconds"], rows)
 
 
 def _lines(*sentences: str) -> str:

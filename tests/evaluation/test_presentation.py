@@ -1,5 +1,7 @@
 import csv
 import dataclasses
+import itertools
+import re
 
 import numpy as np
 import pytest
@@ -110,3 +112,23 @@ def test_the_time_left_covers_later_stages_balls_and_radii():
         now[0] = 5
         advance(50)
     assert progress.seconds_left() == pytest.approx(25 + 30 + 5)
+
+
+def test_one_bar_covers_the_whole_evaluation(bounded, capsys, monkeypatch):
+    monkeypatch.setattr("roboc_keras.evaluation.progress._SECONDS_BETWEEN_LINES", 0)
+    rk.evaluate(bounded, IMAGES, LABELS, [rk.Linf(0.01), rk.Linf(0.03)], attacks="fgsm,fgsm", progress=True)
+    drawn = capsys.readouterr().err
+    shares = list(map(int, re.findall(r"(\d+)%", drawn)))
+    assert all(a <= b for a, b in itertools.pairwise(shares)) and shares[-1] > 50 and "left: fgsm" in drawn
+
+
+def test_time_reserved_for_branching_gives_way_to_its_own_pace():
+    now = [0.0]
+    progress = Progress(False, clock=lambda: now[0])
+    progress.next_part()
+    progress.reserved = lambda: 100
+    with progress.stage("branching", 10, is_reserved=True) as advance:
+        assert progress.seconds_left() == 100
+        now[0] = 4
+        advance(2)
+        assert progress.seconds_left() == 16

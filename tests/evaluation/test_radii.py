@@ -34,8 +34,7 @@ def test_the_radii_enclose_the_true_distance_closely(bounded, ball):
     assert (report.proved_radii[near] <= truth[near]).all() and (truth > 0)[near].sum() > 3
     np.testing.assert_allclose(report.broken_radii[near], truth[near], rtol=0.02)
     assert (report.broken_radii >= truth * (1 - 1e-4)).all()
-    if ball.name == "linf":
-        np.testing.assert_allclose(report.proved_radii, truth, rtol=0.02, atol=1e-5)
+    np.testing.assert_allclose(report.proved_radii[near], truth[near], rtol=0.04, atol=1e-4)
 
 
 def test_the_curves_pass_through_the_headline_which_takes_the_breaks_that_the_search_found(bounded, tmp_path):

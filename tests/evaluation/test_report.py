@@ -87,7 +87,7 @@ def test_the_interval_is_wilsons(hits, count):
     assert interval[0] < interval[1]
 
 
-@pytest.mark.parametrize(("version", "split", "copies"), [(1, None, None), (2, "test", 5)])
+@pytest.mark.parametrize(("version", "split", "copies"), [(1, None, None), (2, "test", 5), (3, "test", 5)])
 def test_the_stored_report_opens(tmp_path, version, split, copies):
     stored = rk.Report.load(STORED / f"report_v{version}")
     assert (stored.split, stored.copies, stored.ignored_classes) == (split, copies, ())
@@ -98,7 +98,8 @@ def test_the_stored_report_opens(tmp_path, version, split, copies):
     assert stored.examples == 20 and len(stored.curve) == 2 and "Certified" in str(stored)
     stored.save(tmp_path)
     assert rk.Report.load(tmp_path) == stored
-    assert [stage.name for stage in stored.attacks] == ["pgd10", "square"]
+    assert [stage.name for stage in stored.attacks] == ["pgd10", "square", "radii"][: max(version, 2)]
+    assert (stored.broken_radii is None) == (stored.files is None) == (not stored.comparison) == (version < 3)
     assert stored.verdicts is None if version == 1 else np.mean(stored.verdicts == "proved") == 0.5
 
 
