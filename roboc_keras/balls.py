@@ -113,7 +113,7 @@ class L2(Ball):
         return tf.sqrt(sum_each(tf.square(perturbation)))
 
     def direction(self, gradient: tf.Tensor, at: tf.Tensor | None = None) -> tf.Tensor:
-        return self.unit(_unblocked(finite_gradient(gradient, at), at))
+        return self.unit(unblocked(finite_gradient(gradient, at), at))
 
     def project(self, images: tf.Tensor, candidate: tf.Tensor) -> tf.Tensor:
         perturbation = candidate - images
@@ -139,7 +139,7 @@ class L1(Ball):
 
         The steepest step proper moves a single pixel, and would need thousands of steps.
         """
-        gradient = _unblocked(finite_gradient(gradient, at), at)
+        gradient = unblocked(finite_gradient(gradient, at), at)
         pixels = tf.shape(flat(gradient))[1]
         return sparse_step(gradient, 1 + (pixels - 1) // 100)
 
@@ -182,7 +182,7 @@ def sparse_step(gradient: tf.Tensor, count: tf.Tensor) -> tf.Tensor:
     return scaled(signs, tf.math.reciprocal_no_nan(sum_each(tf.abs(signs))))
 
 
-def _unblocked(gradient: tf.Tensor, at: tf.Tensor | None) -> tf.Tensor:
+def unblocked(gradient: tf.Tensor, at: tf.Tensor | None) -> tf.Tensor:
     """Zero where a pixel is at an end of [0, 1] and pushed outwards, so that it takes no share of a step."""
     if at is None:
         return gradient

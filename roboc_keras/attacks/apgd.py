@@ -13,7 +13,7 @@ from roboc_keras.attacks.compiled import CompiledClassifier, LogitsOf, require_p
 from roboc_keras.attacks.examples import Examples
 from roboc_keras.attacks.loop import run_steps, select
 from roboc_keras.attacks.restarts import best_of_runs
-from roboc_keras.balls import L1, Ball, sparse_step
+from roboc_keras.balls import L1, Ball, sparse_step, unblocked
 from roboc_keras.per_example import finite_gradient, scaled, sum_each
 
 
@@ -257,7 +257,7 @@ def _step_l1(
     gradient = select(sparser, state.best_gradient, gradient)
 
     count = tf.maximum(tf.cast(tf.math.ceil(changed / 1.5), tf.int32), 1)
-    moved = here + scaled(sparse_step(finite_gradient(gradient, here), count), step_size)
+    moved = here + scaled(sparse_step(unblocked(finite_gradient(gradient, here), here), count), step_size)
     candidate = ball.project(examples.images, moved)
     return state._replace(candidate=candidate, step_size=step_size, changed=changed), success
 

@@ -12,7 +12,7 @@ from roboc_keras.attacks.compiled import CompiledClassifier, LogitsOf
 from roboc_keras.attacks.examples import Examples, take
 from roboc_keras.attacks.loop import run_steps, select
 from roboc_keras.balls import Ball
-from roboc_keras.per_example import finite, finite_gradient, scaled, sum_each
+from roboc_keras.per_example import finite, finite_gradient, flat, scaled, sum_each
 
 
 @dataclasses.dataclass(frozen=True)
@@ -20,7 +20,8 @@ class CarliniWagner(Attack):
     """Adam on distance² + weight · (the true class's lead), with `rounds` of bisection on the weight.
 
     An example leaves once it is misclassified inside the ball. Otherwise its nearest misclassified point is
-    forced into the ball, as the paper's tables score it; with none, the clean image is returned.
+    forced into the ball, as the paper's tables score it. With none, they score a black image that is forced
+    into the ball. That is returned if it is misclassified, and otherwise the clean image.
     A round that stalls ends for that example alone, so the result does not depend on the batch.
     """
 
@@ -60,6 +61,9 @@ class CarliniWagner(Attack):
             nearest[index[nearer]], distance[index[nearer]] = found[nearer], length[nearer]
             high[index[success]], low[index[~success]] = weight[index[success]], weight[index[~success]]
             weight = np.where(np.isinf(high), 10 * weight, (low + high) / 2)
+        darkened = self.ball.shrink(images, np.zeros_like(images)).numpy()
+        last_resort = np.isinf(distance) & losses.fooled(classifier.logits(darkened), labels).numpy()
+        nearest[last_resort] = darkened[last_resort]
         return self.ball.shrink(images, nearest).numpy()
 
     def _round(self, classifier: CompiledClassifier, examples: Examples, weight: np.ndarray) -> np.ndarray:
@@ -113,13 +117,15 @@ def _step(
     weight = tf.where(margin <= 0, state.weight, 0.0)
     lowest_loss = tf.minimum(state.lowest_loss, sum_each(tf.square(perturbation)) - weight * margin)
     checkpoint = tf.equal(index % period, 0)
-    stalled = checkpoint & (lowest_loss > 0.9999 * state.checkpoint_loss)
 
     gradient = (2 * perturbation - scaled(finite_gradient(uphill), weight)) * (1 - tf.square(squashed)) / 2
     mean = 0.9 * state.mean + 0.1 * gradient
     variance = 0.999 * state.variance + 0.001 * tf.square(gradient)
     count = tf.cast(index + 1, tf.float32)
     update = mean / (1 - 0.9**count) / (tf.sqrt(variance / (1 - 0.999**count)) + 1e-8)
+    # Near black or white tanh is flat, so a pixel can travel at full speed long before the loss shows it.
+    travelling = tf.reduce_max(tf.abs(flat(update)), axis=1) > 0.5
+    stalled = checkpoint & (lowest_loss > 0.9999 * state.checkpoint_loss) & ~travelling
     state = state._replace(
         unbounded=state.unbounded - rate * finite(update),
         mean=mean,

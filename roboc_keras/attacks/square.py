@@ -224,7 +224,10 @@ def _move_mass(
     shape = select(draws[:, 4] < 0.5, upright, sideways)[..., None] * signs[:, None, None, :]
     perturbation = best - images
     slack = broadcastable(tf.nn.relu(ball.epsilon**power - ball.norm(perturbation) ** power), best)
-    budget = (slack / channels + mass(perturbation * both)) * (1 if power == 2 else channels)
+    # In L1 the patch is made too heavy, so that the projection leaves only its peaks. The reference's factor
+    # is the number of channels, which loses that effect in grey images.
+    excess = 1 if power == 2 else max(channels, 3)
+    budget = excess * (slack / channels + mass(perturbation * both))
     patch = with_mass(shape + with_mass(perturbation * window, 1.0), budget)
     return _onto_ball(ball, images, perturbation * (1 - both) + patch)
 

@@ -18,6 +18,11 @@ FEWEST = 4
 """However long an attack is, it is tried on this many examples."""
 WORTHWHILE = 2
 """A kind of attack goes on to the next round with this score: 2 for a break, and 1 for any other find."""
+DISTRUST = 0.1
+"""A kind that has broken this share of all examples late takes every example, whatever its margin.
+
+Such breaks show that margins are a poor guide on this model. Half as many give it a quarter of the examples.
+"""
 
 Kind = tuple[type, bool]
 
@@ -32,6 +37,7 @@ class Allotment:
         self._board = board
         self._depths: dict[tuple[Kind, bool], int] = {}
         self._scores: Counter[Kind] = Counter()
+        self._late_breaks: Counter[Kind] = Counter()
         self._paying: set[Kind] | None = None
 
     def end_round(self) -> None:
@@ -42,26 +48,33 @@ class Allotment:
     def first(self, attack: Attack, carry_on: bool) -> np.ndarray:
         """The examples that `attack` starts with: a trial, or as far as the median find of the last such run.
 
-        Besides those it takes the examples whose margins have never moved, and if it is retired, only these.
+        Even if it is retired, it takes those that `DISTRUST` gives it, and any whose margin has never moved.
         """
         queue, unmoved = _queue(self._board)
+        total = len(self._board.unbroken)
+        count = int(total * (self._late_breaks[_kind(attack)] / (DISTRUST * total)) ** 2)
         # Gradient steps that carry on are cheap, and finish what any other kind has begun.
         finishes = carry_on and attack.needs_gradients and self._paying
-        if not (self._paying is None or _kind(attack) in self._paying or finishes):
-            return queue[:unmoved]
-        trial = max(math.ceil(TRIAL_PASSES * len(queue) / attack.passes), FEWEST)
-        return queue[: unmoved + max(trial, self._depths.get((_kind(attack), carry_on), 0))]
+        if self._paying is None or _kind(attack) in self._paying or finishes:
+            trial = math.ceil(TRIAL_PASSES * len(queue) / attack.passes)
+            count = max(count, trial, FEWEST, self._depths.get((_kind(attack), carry_on), 0))
+        return queue[: unmoved + count]
 
     def attack_all(self, attack: Attack, carry_on: bool) -> None:
-        self._attack(attack, carry_on, len(self._board.open))
+        _, breaks = self._attack(attack, carry_on, len(self._board.open))
+        # The first gradient attacks break many examples of any model.
+        if not attack.needs_gradients:
+            self._late_breaks[_kind(attack)] += breaks
 
     def attack_nearest(self, attack: Attack, carry_on: bool) -> None:
         """Attack the `first` examples, and double their number until the later half of them gives no find."""
         if count := len(self.first(attack, carry_on)):
-            self._scores[_kind(attack)] += self._attack(attack, carry_on, count)
+            finds, breaks = self._attack(attack, carry_on, count)
+            self._scores[_kind(attack)] += finds + breaks
+            self._late_breaks[_kind(attack)] += breaks
 
-    def _attack(self, attack: Attack, carry_on: bool, count: int) -> int:
-        """Returns the score."""
+    def _attack(self, attack: Attack, carry_on: bool, count: int) -> tuple[int, int]:
+        """Returns the number of finds, and how many of them are breaks."""
         board = self._board
         queue, _ = _queue(board)
         before, done = board.margins[queue], 0
@@ -75,7 +88,7 @@ class Allotment:
                 break
             done, count = count, 2 * count
         self._depths[_kind(attack), carry_on] = math.ceil(np.median(places)) if places.size else 0
-        return places.size + int(broken.sum())
+        return places.size, int(broken.sum())
 
 
 def _queue(board: Scoreboard) -> tuple[np.ndarray, int]:

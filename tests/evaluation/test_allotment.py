@@ -66,6 +66,16 @@ def test_each_kind_starts_where_its_own_finds_were():
     assert len(allotment.first(APGD(BALL, targets=9), False)) == 6
 
 
+@pytest.mark.parametrize(("breaks", "count"), [(50, 250), (100, 900)])
+def test_many_breaks_by_square_buy_it_examples_even_after_a_round_without_any(breaks, count):
+    for attack, expected in ((SHORT, count), (APGD(BALL), 0)):
+        allotment = Allotment(board := Board())
+        board.reachable[:breaks] = 1
+        allotment.attack_all(attack, False)
+        allotment.end_round()
+        assert len(allotment.first(attack, False)) == expected
+
+
 def test_examples_whose_margins_never_moved_are_always_attacked():
     board = Board()
     board.clean_margins[900:] = board.margins[900:]
