@@ -10,7 +10,7 @@ each image, and λ is `bound_weight`. Losses are per example: float32 `(batch,)`
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 import keras
@@ -18,6 +18,7 @@ import numpy as np
 import tensorflow as tf
 
 from roboc_keras import bounds, forward, heads
+from roboc_keras.forward.normalization import adapting_layers, with_batch_statistics
 from roboc_keras.layers import CenterDense
 from roboc_keras.losses import center_distance
 
@@ -91,6 +92,10 @@ class Objective:
         return 1.0
 
     @property
+    def has_natural_term(self) -> bool:
+        return type(self).natural is not Objective.natural
+
+    @property
     def needs_attack(self) -> bool:
         return self.robust_weight > 0 and self.bound_weight < 1
 
@@ -123,20 +128,37 @@ class Objective:
     def __call__(
         self, network: Network, images: tf.Tensor, attacked: tf.Tensor, labels: tf.Tensor, epsilon: tf.Tensor
     ) -> tf.Tensor:
+        def natural(images: tf.Tensor, labels: tf.Tensor) -> tf.Tensor:
+            if shares_statistics and not self.has_natural_term:
+                network.logits(images)
+            return self.natural(network, images, labels)
+
+        def natural_term() -> tf.Tensor:
+            return _on_share(self.natural_share, natural, images, labels)
+
+        shares_statistics = self.needs_bounds and network.training and adapting_layers(network.classifier)
+        if not shares_statistics:
+            return natural_term() + self._robust_terms(network, images, attacked, labels, epsilon)
+        # A box has no statistics of its own. The clean images' serve every term, so all see one network.
+        loss, statistics = with_batch_statistics(network.classifier, natural_term)
+        with statistics:
+            inferring = replace(network, training=False)
+            return loss + self._robust_terms(inferring, images, attacked, labels, epsilon)
+
+    def _robust_terms(
+        self, network: Network, images: tf.Tensor, attacked: tf.Tensor, labels: tf.Tensor, epsilon: tf.Tensor
+    ) -> tf.Tensor:
         def bound(images: tf.Tensor, labels: tf.Tensor) -> tf.Tensor:
             lower, upper = tf.maximum(images - epsilon, 0.0), tf.minimum(images + epsilon, 1.0)
             margins = bounds.margin_bounds(network.classifier, lower, upper, labels, dtype=network.dtype)
             return self.bound(network, margins, labels)
 
-        loss = _on_share(self.natural_share, lambda x, y: self.natural(network, x, y), images, labels)
+        loss = 0.0
         if self.needs_attack:
-            robust = self.robust(network, images, attacked, labels)
-            loss += self.robust_weight * (1 - self.bound_weight) * robust
+            loss += (1 - self.bound_weight) * self.robust(network, images, attacked, labels)
         if self.needs_bounds:
-            loss += (
-                self.robust_weight * self.bound_weight * _on_share(self.bound_share, bound, images, labels)
-            )
-        return loss
+            loss += self.bound_weight * _on_share(self.bound_share, bound, images, labels)
+        return self.robust_weight * loss
 
 
 @dataclass(frozen=True)
@@ -152,6 +174,10 @@ class _Mixture(Objective):
     @property
     def robust_weight(self) -> float:
         return 1 - self.alpha
+
+    @property
+    def has_natural_term(self) -> bool:
+        return self.alpha > 0
 
 
 @dataclass(frozen=True)

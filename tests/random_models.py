@@ -60,7 +60,9 @@ def _nested(rng, x):
 
 
 def _unbounded(rng, x):
-    return _pick(rng, layers.Activation("squareplus"), layers.LayerNormalization(), layers.Lambda(keras.ops.sin))(x)
+    return _pick(
+        rng, layers.Activation("squareplus"), layers.LayerNormalization(), layers.Lambda(keras.ops.sin)
+    )(x)
 
 
 def _fixed_mode(rng, x):

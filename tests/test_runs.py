@@ -349,12 +349,29 @@ def test_a_run_stored_in_format_2_resumes_and_its_model_gives_its_stored_logits(
     assert history_in(Path("run"))[-1]["val_clean_accuracy"] > 0.9
 
 
+@pytest.mark.parametrize(
+    ("first_epoch", "clean", "expected"),
+    [
+        (1, [0.80, 0.78], True),
+        (1, [0.80, 0.76], False),
+        (1, [0.80, 0.78, 0.76], False),  # Small falls do not add up unseen.
+        (0, [0.80, 0.79], False),  # A user's model is never traded for a worse one.
+        (0, [0.80, 0.82, 0.79], False),
+        (0, [0.80, 0.83, 0.81], True),
+    ],
+)
+def test_the_later_epoch_is_kept_unless_it_is_worse_beyond_sampling_error(first_epoch, clean, expected):
+    row = {"ramping": 0, "val_certified_accuracy": None, "val_robust_accuracy": 0.4}
+    history = [row | {"epoch": n, "val_clean_accuracy": each} for n, each in enumerate(clean, first_epoch)]
+    assert validation.last_is_best(history, standard_error=0.03) == expected
+
+
 def test_a_constant_model_is_never_the_best_and_stops_the_run_if_it_lasts():
     row = {"epoch": 1, "step": 500, "ramping": 0, "val_certified_accuracy": None}
     constant = row | {"constant": 1, "val_clean_accuracy": 0.5, "val_robust_accuracy": 0.5}
     learnt = row | {"constant": 0, "val_clean_accuracy": 0.9, "val_robust_accuracy": 0.01, "ramping": 1}
-    assert not validation.replaces_best(constant, learnt, learnt)
-    assert validation.replaces_best(learnt, constant, constant)
+    assert not validation.last_is_best([learnt, constant], 0.05)
+    assert validation.last_is_best([constant, learnt], 0.05)
     validation.require_several_classes([constant] * 5 + [learnt, constant])
     with pytest.raises(validation.TrainingFailed, match="collapsed to one class"):
         validation.require_several_classes([learnt] + [constant] * 6)

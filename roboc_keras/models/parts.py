@@ -1,11 +1,13 @@
 """Pieces that the networks share."""
 
+import math
 from functools import partial
 
 import keras
 
 CHANNELS_LAST = {"data_format": "channels_last"}
 """For every layer that has a data format, since Keras's global default may be the other."""
+_FEWEST_FEATURES = 64
 conv2d = partial(keras.layers.Conv2D, **CHANNELS_LAST)
 
 
@@ -19,6 +21,12 @@ def require_size(name: str, input_shape: tuple[int, int, int], least: int) -> No
         raise ValueError(
             f"{name} needs images of (height, width, channels), at least {least}×{least}, not {input_shape}."
         )
+
+
+def linear_features(head: keras.Layer) -> keras.Layer:
+    """The layer beneath `head`. It starts at zero, and has a power of two of units, for Hadamard centres."""
+    features = max(_FEWEST_FEATURES, 2 ** math.ceil(math.log2(head.units)))
+    return keras.layers.Dense(features, kernel_initializer="zeros")
 
 
 def batch_normalization() -> keras.Layer:

@@ -6,14 +6,13 @@ import keras
 from keras import layers
 
 from roboc_keras.layers import OrthogonalDense
-from roboc_keras.models.parts import CHANNELS_LAST, batch_normalization, conv2d, require_size
+from roboc_keras.models.parts import CHANNELS_LAST, batch_normalization, conv2d, linear_features, require_size
 
 WIDTH = 128
 _CHANNEL_BLOCK = 16
 """oneDNN computes this many channels at once, and takes as long for fewer."""
 _SMALLEST_MAP = 14
 """The stem reduces an image until its side is between this and twice this."""
-_FEWEST_FEATURES = 64
 
 
 def wide_cnn(
@@ -43,9 +42,7 @@ def wide_cnn(
     x = _residual(_convolve(x, width, stride=2))
     x = _residual(_residual(_convolve(x, 2 * width, stride=2)))
     x = (layers.GlobalAveragePooling2D if pooling else layers.Flatten)(**CHANNELS_LAST)(x)
-    features = max(_FEWEST_FEATURES, 2 ** math.ceil(math.log2(head.units)))
-    x = layers.Dense(features, kernel_initializer="zeros")(x)
-    return keras.Model(images, head(x), name="wide_cnn")
+    return keras.Model(images, head(linear_features(head)(x)), name="wide_cnn")
 
 
 def _stem(x: keras.KerasTensor, width: int) -> keras.KerasTensor:

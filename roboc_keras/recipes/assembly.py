@@ -14,6 +14,7 @@ from roboc_keras.recipes.settings import Settings
 from roboc_keras.training import AdversarialTrainer, FusedAdamW, MomentumSGD, Muon, ShiftAndFlip, Trapezoid
 
 _RAMP_STEPS_PER_EPSILON = 500
+_DEAD_ZONES = (0.2, 0.45)
 
 
 def build_classifier(settings: Settings, dataset: Dataset) -> keras.Model:
@@ -27,10 +28,13 @@ def build_classifier(settings: Settings, dataset: Dataset) -> keras.Model:
         return models.wide_cnn(
             shape, head=head, width=settings.width or models.wide.WIDTH, pooling=settings.pooling
         )
+    if settings.model == "certified_cnn":
+        width, dead_zone = settings.width or models.certified.WIDTH, _dead_zone(settings)
+        return models.certified_cnn(shape, head=head, width=width, dead_zone=dead_zone)
     if settings.model == "strided_cnn":
         return models.strided_cnn(shape, head=head)
     if settings.model == "small_cnn":
-        return models.small_cnn(shape, head=head, for_bounds=settings.recipe == "fast")
+        return models.small_cnn(shape, head=head, for_bounds=settings.recipe != "paper")
     depth = int(settings.model.removeprefix("resnet"))
     return models.resnet32(shape, depth=depth, head=head, relu=settings.relu)
 
@@ -53,11 +57,11 @@ def build_trainer(
     objective = method.objective(**{key: value for key, value in vars(settings).items() if method.takes(key)})
     if not objective.robust_weight:  # The clean term is all there is to learn from.
         objective = replace(objective, natural_share=1.0)
-    ball = balls.named(settings.norm, settings.epsilon)
+    ball = balls.named(settings.norm, settings.training_epsilon)
     trainer = AdversarialTrainer(
         classifier,
         objective,
-        PGD(ball, settings.steps, settings.step_size, settings.random_start),
+        PGD(ball, settings.steps, settings.epsilon_factor * settings.step_size, settings.random_start),
         ramp_steps=_ramp_steps(settings, total_steps),
         warm_start=settings.warm_start,
         noise=settings.noise,
@@ -71,6 +75,13 @@ def build_trainer(
     # Keras's default of jit_compile="auto" is the right one: XLA on a GPU, and never on a CPU.
     trainer.compile(_optimizer(settings, total_steps))
     return trainer
+
+
+def _dead_zone(settings: Settings) -> float:
+    """Only near-binary images withstand a large Linf ε. Under a small one, the shades of grey matter."""
+    least, most = _DEAD_ZONES
+    large = settings.norm == "linf" and settings.training_epsilon >= least
+    return min(settings.training_epsilon, most) if large else 0.0
 
 
 def _ramp_steps(settings: Settings, total_steps: int) -> int:
@@ -90,7 +101,7 @@ def _optimizer(settings: Settings, total_steps: int) -> keras.Optimizer:
         rate = Trapezoid(
             settings.learning_rate, total_steps, min(50, total_steps // 10), round(0.7 * total_steps)
         )
-        return Muon(rate, settings.weight_decay)
+        return Muon(rate, settings.weight_decay, dense=settings.muon_for_dense)
     if settings.optimizer != "adamw":
         raise ValueError(f"`optimizer` must be muon, adamw or sgd, not {settings.optimizer!r}.")
     rate = Trapezoid(settings.learning_rate, total_steps, min(100, total_steps // 10), total_steps // 2)

@@ -17,7 +17,7 @@ from roboc_keras.training import ShiftAndFlip
 from roboc_keras.training.warm_start import COLD_STEPS, PerturbationStore
 
 RESNETS = r"resnet\d+"
-OUR_NETWORKS = f"strided_cnn|small_cnn|wide_cnn|{RESNETS}"
+OUR_NETWORKS = f"strided_cnn|small_cnn|wide_cnn|certified_cnn|{RESNETS}"
 _SHALLOW = ("strided_cnn", "small_cnn")
 _MOST_CLASSES_FOR_BOUNDS = 16
 _SHORTER_EPOCHS = {"mnist": 25, "fashion_mnist_sample": 25}
@@ -52,14 +52,14 @@ def resolve(choices: dict[str, Any], image_shape: tuple[int, ...], facts: Facts 
     recipe = choose(chosen, image_shape, facts)
     if "steps" in overrides:  # The attack is then plain PGD, whose steps just cross the ball.
         recipe = replace(recipe, step_in_epsilons=None, noise=0.0, random_start=True)
-    if chosen["recipe"] == "fast" and "augment" not in chosen and recipe.augment:
+    if chosen["recipe"] != "paper" and "augment" not in chosen and recipe.augment:
         moves = facts.safe_moves(ShiftAndFlip(math.ceil(recipe.shift_in_sides * min(image_shape[:2]))))
         recipe = replace(
             recipe, augment=bool(moves.padding or moves.flip), shift=moves.padding, mirror=moves.flip
         )
     values = asdict(recipe) | overrides
-    if "width" in chosen and values["model"] != "wide_cnn":
-        raise ValueError(f"`width` is a setting of wide_cnn, but the model is {values['model']}.")
+    if "width" in chosen and values["model"] not in ("wide_cnn", "certified_cnn"):
+        raise ValueError(f"`width` is a setting of wide_cnn and certified_cnn, not of {values['model']}.")
     can_start_warm = chosen["norm"] == "linf" and PerturbationStore.fits((facts.images, *image_shape))
     if values["warm_start"] and not can_start_warm:
         values |= {"warm_start": False, "steps": overrides.get("steps", COLD_STEPS)}
@@ -75,6 +75,8 @@ def choose(chosen: dict[str, Any], image_shape: tuple[int, ...], facts: Facts) -
     grey = threats.is_mnist_shaped(image_shape)
     if chosen["recipe"] == "paper":
         return named.PAPER_GREY if grey else named.PAPER_COLOUR
+    if chosen["recipe"] == "certified" or chosen.get("model") == "certified_cnn":
+        return _certified(chosen, grey, facts)
     few_classes = facts.classes <= _MOST_CLASSES_FOR_BOUNDS
     # The bound term does nothing for a deep network with BatchNorm, so to ask for it picks a shallow one.
     shallow = (grey and few_classes) or chosen.get("bound_weight")
@@ -101,6 +103,23 @@ def choose(chosen: dict[str, Any], image_shape: tuple[int, ...], facts: Facts) -
     return named.with_bounds(recipe) if chosen.get("bound_weight", bounded) else recipe
 
 
+def _certified(chosen: dict[str, Any], grey: bool, facts: Facts) -> Recipe:
+    if chosen["norm"] != "linf":
+        raise ValueError(
+            f"Certified training is for the norm linf, not {chosen['norm']}. A model that it has trained can "
+            "be certified in any norm."
+        )
+    recipe = sizing.certified_recipe(facts.images, chosen["epsilon"])
+    model = chosen.get("model", recipe.model)
+    if not re.fullmatch(OUR_NETWORKS, model):  # A user's weights are worth keeping.
+        gentle = named.GOING_ON
+        recipe = replace(
+            recipe, optimizer=gentle.optimizer, learning_rate=gentle.learning_rate, epochs=gentle.epochs
+        )
+    width = recipe.width if model == recipe.model else None
+    return replace(recipe, model=model, width=width, augment=not grey)
+
+
 def attack_step(steps: int) -> float:
     """A step size, in units of ε, with which `steps` steps can cross the ball."""
     return min(1.0, even_step(1.0, steps))
@@ -109,7 +128,7 @@ def attack_step(steps: int) -> float:
 def _check_choices(chosen: dict[str, Any]) -> None:
     if unknown := sorted(chosen.keys() - {field.name for field in fields(Settings)}):
         raise ValueError(f"There is no setting `{unknown[0]}`. See rk.recipes.Settings.")
-    for name, known in (("recipe", ("fast", "paper")), ("method", METHODS)):
+    for name, known in (("recipe", ("fast", "certified", "paper")), ("method", METHODS)):
         if chosen[name] not in known:
             raise ValueError(f"`{name}` must be one of {', '.join(known)}, not {chosen[name]!r}.")
     for name in WEIGHTS:

@@ -92,6 +92,28 @@ WIDE_FOR_FEW_IMAGES = replace(
 )
 """The network learns a small class by heart, which undoes part of the balancing, so that is overdone."""
 
+CERTIFIED = Recipe(
+    model="certified_cnn",
+    width=96,
+    alpha=0.3,
+    bound_weight=1.0,
+    natural_share=0.5,
+    balance=1.0,
+    steps=1,
+    random_start=False,
+    epsilon_factor=1.1,
+    ramp=0.2,
+    optimizer="muon",
+    muon_for_dense=True,
+    learning_rate=0.02,
+    weight_decay=0.02,
+    epochs=24,
+    whole_batches=True,
+    validations=5,
+    shift_in_sides=1 / 32,
+)
+"""For a large ε, where intervals are the whole of the proof and an attack adds nothing."""
+
 GOING_ON = Recipe(
     model="",
     alpha=0.15,

@@ -30,14 +30,14 @@ def load(model: str | None, preprocess: Any = None) -> keras.Model | None:
         return None
     if not (model.endswith(".keras") and Path(model).expanduser().is_file()):
         raise ValueError(
-            f"The model must be wide_cnn, strided_cnn, small_cnn, resnet32 (or another depth 6n + 2) or an "
-            f"existing .keras file, not {model!r}."
+            f"The model must be wide_cnn, certified_cnn, strided_cnn, small_cnn, resnet32 (or another depth "
+            f"6n + 2) or an existing .keras file, not {model!r}."
         )
     return adapters.adapt(adapters.load_keras(model), preprocess=preprocess)
 
 
 def suits_bounds(model: keras.Model) -> bool:
-    """Intervals widen with every layer, and BatchNorm moves the network that they describe."""
+    """Intervals widen with every layer, and far more so where BatchNorm was trained without them."""
     weights = [weight.name for weight in model.weights]
     shallow = weights.count("kernel") <= _DEEPEST_FOR_BOUNDS and "moving_mean" not in weights
     return shallow and bounds.obstacle(model) is None

@@ -3,6 +3,7 @@
 import math
 from dataclasses import dataclass
 
+from roboc_keras import balls
 from roboc_keras.recipes.methods import METHODS
 
 WEIGHTS = ("alpha", "beta")
@@ -16,7 +17,7 @@ class Hyperparameters:
     relu: bool = False
     """Whether a ResNet has ReLU in place of the paper's PReLU."""
     width: int | None = None
-    """The channels in the middle stage of `wide_cnn`."""
+    """The channels in the middle stage of `wide_cnn`, or in the last convolution of `certified_cnn`."""
     pooling: bool = False
     """Whether `wide_cnn` averages its last map, in place of flattening it."""
 
@@ -32,6 +33,8 @@ class Hyperparameters:
     random_start: bool = True
     noise: float = 0.0
     """The radius, in units of ε, of the noise that moves each image before it is attacked."""
+    epsilon_factor: float = 1.0
+    """Training defends a ball of this many times ε. Validation keeps to ε itself."""
     ramp: float = 0.0
     """The part of training over which ε grows."""
     warm_start: bool = False
@@ -39,6 +42,8 @@ class Hyperparameters:
     """Whether the inner attack grows when validation shows that the model is evading it."""
 
     optimizer: str
+    muon_for_dense: bool = False
+    """Whether Muon moves large dense layers too, and not the convolutions alone."""
     learning_rate: float
     rate_drops: tuple[float, ...] = ()
     """For SGD, the parts of training after which the rate is divided by ten."""
@@ -86,9 +91,18 @@ class Settings(Hyperparameters):
 
     def __post_init__(self) -> None:
         counts = ("epochs", "batch_size", "steps", "train_examples", "total_steps", "validations", "width")
-        for name in (*counts, "learning_rate", "scale", "minutes"):
+        for name in (*counts, "learning_rate", "scale", "minutes", "epsilon_factor"):
             if (value := getattr(self, name)) is not None and not 0 < value < math.inf:
                 raise ValueError(f"`{name}` must be above 0, but is {value}.")
+
+    @property
+    def ball(self) -> balls.Ball:
+        """The threat."""
+        return balls.named(self.norm, self.epsilon)
+
+    @property
+    def training_epsilon(self) -> float:
+        return self.epsilon_factor * self.epsilon
 
     @property
     def weights(self) -> dict[str, float]:

@@ -23,6 +23,10 @@ def wide_recipe(images: int) -> Recipe:
     return replace(recipe, width=max(width, WIDTH // 2), epochs=round(epochs), batch_size=batch_size)
 
 
+def certified_recipe(images: int, epsilon: float) -> Recipe:
+    return named.CERTIFIED
+
+
 def width_for_time(width: int, share_of_steps: float) -> int:
     """The best width where time allows this share of the steps that `width` is meant for."""
     return _rounded(width * min(share_of_steps**0.3, 2))

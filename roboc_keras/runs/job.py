@@ -121,7 +121,10 @@ class Job:
     @cached_property
     def validator(self) -> Validator:
         bounded = self.trainer.objective.needs_bounds
-        return Validator(self.snapshot, self.images.validation, bounded, max(self.settings.batch_size, 2))
+        # Trained at a small ε, this network owes most of its certificates to linear bounds.
+        linear_bounds = bounded and self.settings.model == "certified_cnn" and self.settings.bound_weight < 1
+        batch_size = max(self.settings.batch_size, 2)
+        return Validator(self.snapshot, self.images.validation, bounded, batch_size, linear_bounds)
 
     def check_own_model(self) -> None:
         """Check our fast form of a user's model against Keras, and stop if it takes another input range."""

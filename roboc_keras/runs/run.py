@@ -221,7 +221,7 @@ class Run:
         row = self._from_chief(self._measure)
         progress.history.append(row)
         progress.epoch_loss = 0.0
-        if not self._best or validation.replaces_best(row, self.best_row, progress.history[0]):
+        if not self._best or validation.last_is_best(progress.history, self.job.validator.standard_error):
             progress.best_step, self._best = row["step"], weights
             self.cluster.by_chief(self._write_model)
         self._observer.validated(self)
@@ -239,7 +239,7 @@ class Run:
             "epoch": schedule.epoch_of(progress.step),
             "step": progress.step,
             "loss": progress.epoch_loss / examples if examples else None,
-            **self.job.validator.measure(trainer.attack.ball, progress.step),
+            **self.job.validator.measure(self.settings.ball, progress.step),
             "ramping": int(0 < progress.step < trainer.ramp_steps),
             "attack_steps": attack.steps if trainer.objective.needs_attack else 0,
             "seconds": round(progress.seconds + time.monotonic() - self._clock, 1),

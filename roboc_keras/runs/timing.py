@@ -83,5 +83,5 @@ def _time_validation(job: Job) -> float:
     before = time.monotonic()
     validator.logits(batch)
     per_pass = (time.monotonic() - before) / len(batch)
-    attacked = len(validator.attacked) / (4 if validator.bounded else 1)
+    attacked = len(validator.attacked) / (4 if validator.bounded and not validator.linear_bounds else 1)
     return per_pass * (len(validator.split) + validation.PASSES_PER_ATTACKED_IMAGE * attacked)

@@ -21,6 +21,7 @@ Row = dict[str, Any]
 
 UNCERTIFIED_IMAGES = 256
 """How many images are attacked where no certificates spare the work."""
+LINEARLY_BOUNDED_IMAGES = 500
 PASSES_PER_ATTACKED_IMAGE = 60
 """About what an image costs, in forward passes, where half of the images stand."""
 MASKING_GAP = 0.05
@@ -36,15 +37,21 @@ class TrainingFailed(ArithmeticError):
 
 @dataclass(frozen=True)
 class Validator:
-    """Scores the present weights of `classifier` on `split`."""
+    """Scores the present weights of `classifier` on `split`.
+
+    If `bounded`, intervals certify what they can. With `linear_bounds`, those go on where intervals fail.
+    """
 
     classifier: keras.Model
     split: Split
     bounded: bool
     batch_size: int
+    linear_bounds: bool = False
 
     @property
     def attacked(self) -> np.ndarray:
+        if self.linear_bounds:
+            return even_sample(self.split.labels, LINEARLY_BOUNDED_IMAGES)
         return even_sample(self.split.labels, len(self.split) if self.bounded else UNCERTIFIED_IMAGES)
 
     @property
@@ -65,7 +72,7 @@ class Validator:
         certified = np.zeros(len(labels), bool)
         if self.bounded:
             certify = partial(bounds.certify, self.classifier, ball=ball, batch_size=self.batch_size)
-            certified = right & in_chunks(certify, self.split)
+            certified[rows] = right[rows] & in_chunks(certify, self.split, rows)
         row: Row = {"val_clean_accuracy": class_mean(right, labels)}
         standing = right.copy()
         for name, attack in {
@@ -76,8 +83,11 @@ class Validator:
             if len(open_rows := rows[standing[rows] & ~certified[rows]]):
                 standing[open_rows] = in_chunks(partial(self._withstands, attack), self.split, open_rows)
             row[f"val_{name}_accuracy"] = class_mean(standing[rows], labels[rows])
+        if self.linear_bounds and len(open_rows := rows[standing[rows] & ~certified[rows]]):
+            verify = partial(bounds.verify, self.classifier, ball=ball, optimise=False)
+            certified[open_rows] = in_chunks(verify, self.split, open_rows)
         return row | {
-            "val_certified_accuracy": class_mean(certified, labels) if self.bounded else None,
+            "val_certified_accuracy": class_mean(certified[rows], labels[rows]) if self.bounded else None,
             "constant": int(np.ptp(logits.argmax(axis=1)) == 0 < np.ptp(labels)),
             "weakest_class": int(np.nanargmin(by_class)),
             "weakest_class_accuracy": float(np.nanmin(by_class)),
@@ -105,11 +115,17 @@ def in_chunks(
     return np.concatenate([function(as_pixels(split.images[each]), split.labels[each]) for each in chunks])
 
 
-def replaces_best(row: Row, best: Row, first: Row) -> bool:
-    """Whether `row` is the better one. It never is if it falls short of a user's model, which is epoch 0."""
-    if first["epoch"] == 0 and _clean_plus_robust(row) < _clean_plus_robust(first):
+def last_is_best(history: list[Row], standard_error: float) -> bool:
+    """Whether no earlier epoch is better than the last by more than sampling error.
+
+    On a few validation images some early epoch is bound to be lucky, and the later one has learnt more. An
+    epoch that falls short of a user's model, which is epoch 0, is never the best.
+    """
+    floor = _clean_plus_robust(history[0]) if history[0]["epoch"] == 0 else 0
+    rivals = [row for row in history if row["epoch"] and _clean_plus_robust(row) >= floor]
+    if not rivals or rivals[-1] is not history[-1]:
         return False
-    return best["epoch"] == 0 or _score(row) >= _score(best)
+    return _score(history[-1], bonus=standard_error) >= max(map(_score, rivals))
 
 
 def evasion(history: list[Row], norm: str, standard_error: float) -> str | None:
@@ -134,11 +150,11 @@ def _clean_plus_robust(row: Row) -> float:
     return row["val_clean_accuracy"] + row["val_robust_accuracy"]
 
 
-def _score(row: Row) -> tuple[bool, bool, float]:
+def _score(row: Row, bonus: float = 0.0) -> tuple[bool, bool, float]:
     """The higher, the better the epoch. A constant model ranks last, and epochs on the ramp next."""
     robust, certified = row["val_robust_accuracy"], row["val_certified_accuracy"]
     unproved = 0 if certified is None else robust - certified
-    return _tells_classes_apart(row), not row["ramping"], _clean_plus_robust(row) - unproved / 2
+    return _tells_classes_apart(row), not row["ramping"], _clean_plus_robust(row) - unproved / 2 + bonus
 
 
 def _require_alive(logits: np.ndarray, step: int) -> None:

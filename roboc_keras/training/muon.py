@@ -10,6 +10,7 @@ from roboc_keras.training.optimizers import FusedAdamW
 
 QUINTIC = (3.4445, -4.775, 2.0315)
 ITERATIONS = 4
+_FEWEST_INPUTS = 1024
 
 
 @keras.saving.register_keras_serializable("roboc_keras")
@@ -17,7 +18,8 @@ class Muon(FusedAdamW):
     """Moves each 2-D convolution's kernel along its orthogonalised Nesterov momentum, and decays it.
 
     All other weights get Adam at `adam_ratio` times the rate, and no decay. Keras's own `Muon` takes only
-    matrices, and leaves convolutions to Adam.
+    matrices, and leaves convolutions to Adam. With `dense`, the kernels of dense layers that have 1,024
+    inputs or more, such as one that reads a flattened map, are treated as the convolutions' are.
     """
 
     def __init__(
@@ -26,18 +28,19 @@ class Muon(FusedAdamW):
         weight_decay: float = 0.05,
         momentum: float = 0.9,
         adam_ratio: float = 0.1,
+        dense: bool = False,
         **kwargs: Any,
     ):
         super().__init__(learning_rate, weight_decay, **{"beta_2": 0.99, "epsilon": 1e-8} | kwargs)
-        self.momentum, self.adam_ratio = momentum, adam_ratio
+        self.momentum, self.adam_ratio, self.dense = momentum, adam_ratio, dense
 
     def build(self, variables: list[keras.Variable]) -> None:
         if not self.built:
-            self.exclude_from_weight_decay([variable for variable in variables if not _is_kernel(variable)])
+            self.exclude_from_weight_decay([each for each in variables if not self._is_kernel(each)])
             super().build(variables)
 
     def update_step(self, gradient: tf.Tensor, variable: tf.Variable, learning_rate: tf.Tensor) -> None:
-        if not _is_kernel(variable):
+        if not self._is_kernel(variable):
             return super().update_step(gradient, variable, self.adam_ratio * learning_rate)
         stored, _ = adam_moments(self, variable)
         velocity = self.momentum * stored + gradient
@@ -48,7 +51,12 @@ class Muon(FusedAdamW):
         )
 
     def get_config(self) -> dict[str, Any]:
-        return {**super().get_config(), "momentum": self.momentum, "adam_ratio": self.adam_ratio}
+        own = {"momentum": self.momentum, "adam_ratio": self.adam_ratio, "dense": self.dense}
+        return super().get_config() | own
+
+    def _is_kernel(self, variable: Any) -> bool:
+        rank = len(variable.shape)
+        return rank == 4 or (self.dense and rank == 2 and variable.shape[0] >= _FEWEST_INPUTS)
 
 
 def orthogonalised(matrix: tf.Tensor) -> tf.Tensor:
@@ -68,7 +76,3 @@ def orthogonalised(matrix: tf.Tensor) -> tf.Tensor:
         product = factor if product is None else product @ factor
         gram = factor @ gram @ factor
     return matrix @ product
-
-
-def _is_kernel(variable: Any) -> bool:
-    return len(variable.shape) == 4

@@ -42,7 +42,9 @@ def test_each_example_has_its_verdict(bounded, unbounded):
         report = rk.evaluate(classifier, IMAGES, LABELS, BALL, attacks="apgd-t10")
         assert report.verdicts.tolist() == np.select([ROBUST, CORRECT], [robust, "broken"], "wrong").tolist()
         proofs = [(stage.name, stage.proved) for stage in report.stages if stage.kind == "proof"]
-        assert proofs == [("intervals", ROBUST.sum()), ("linear bounds", 0), ("optimised bounds", 0)] * (robust == "proved")
+        assert proofs == [("intervals", ROBUST.sum()), ("linear bounds", 0), ("optimised bounds", 0)] * (
+            robust == "proved"
+        )
 
 
 @pytest.mark.parametrize(("after", "place"), [(0, 0), (1, 1), (math.inf, 2)])
