@@ -14,7 +14,7 @@ from roboc_keras.models.parts import (
     require_size,
 )
 
-WIDTH = 64
+WIDTH = 96
 _SIDE = 32
 """Larger images are averaged down to about this side."""
 _LARGEST_MAP = 40

@@ -18,7 +18,7 @@ from roboc_keras.training.warm_start import COLD_STEPS, PerturbationStore
 
 RESNETS = r"resnet\d+"
 OUR_NETWORKS = f"strided_cnn|small_cnn|wide_cnn|certified_cnn|{RESNETS}"
-_SHALLOW = ("strided_cnn", "small_cnn")
+_SHALLOW = ("strided_cnn", "small_cnn", "certified_cnn")
 _MOST_CLASSES_FOR_BOUNDS = 16
 _SHORTER_EPOCHS = {"mnist": 25, "fashion_mnist_sample": 25}
 _L1_STEPS = 4
@@ -40,7 +40,7 @@ def resolve(choices: dict[str, Any], image_shape: tuple[int, ...], facts: Facts 
     """Fill in what `choices`, a subset of the fields of `Settings`, leaves to the recipe."""
     facts = facts or Facts()
     chosen: dict[str, Any] = {
-        "recipe": "fast",
+        "recipe": "certified" if choices.get("model") == "certified_cnn" else "fast",
         "method": "orthogonal",
         "norm": threats.DEFAULT_NORM,
     } | choices
@@ -75,10 +75,10 @@ def choose(chosen: dict[str, Any], image_shape: tuple[int, ...], facts: Facts) -
     grey = threats.is_mnist_shaped(image_shape)
     if chosen["recipe"] == "paper":
         return named.PAPER_GREY if grey else named.PAPER_COLOUR
-    if chosen["recipe"] == "certified" or chosen.get("model") == "certified_cnn":
+    if chosen["recipe"] == "certified":
         return _certified(chosen, grey, facts)
     few_classes = facts.classes <= _MOST_CLASSES_FOR_BOUNDS
-    # The bound term does nothing for a deep network with BatchNorm, so to ask for it picks a shallow one.
+    # Intervals are of no use on a deep network, so to ask for it picks a shallow one.
     shallow = (grey and few_classes) or chosen.get("bound_weight")
     model = chosen.get("model", "strided_cnn" if shallow else "wide_cnn")
     if model == "wide_cnn":

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, replace
 
+from roboc_keras.models import certified, wide
 from roboc_keras.recipes.settings import Hyperparameters
 
 
@@ -60,6 +61,7 @@ RESNET = replace(SHALLOW, model="resnet32", relu=True, learning_rate=0.015, step
 
 WIDE = Recipe(
     model="wide_cnn",
+    width=wide.WIDTH,
     alpha=0.0,
     cross_entropy_weight=0.5,
     natural_share=0.25,
@@ -94,7 +96,7 @@ WIDE_FOR_FEW_IMAGES = replace(
 
 CERTIFIED = Recipe(
     model="certified_cnn",
-    width=96,
+    width=certified.WIDTH,
     alpha=0.3,
     bound_weight=1.0,
     natural_share=0.5,
@@ -113,6 +115,20 @@ CERTIFIED = Recipe(
     shift_in_sides=1 / 32,
 )
 """For a large ε, where intervals are the whole of the proof and an attack adds nothing."""
+
+CERTIFIED_FOR_SMALL_EPSILON = replace(
+    CERTIFIED,
+    alpha=0.1,
+    cross_entropy_weight=0.5,
+    bound_weight=0.03,
+    bound_share=0.125,
+    epsilon_factor=1.5,
+    weight_decay=0.05,
+    epochs=32,
+    validations=4,
+    shift_in_sides=1 / 16,
+)
+"""At 2/255. The attack makes the network robust, and the bound term only keeps it easy for linear bounds."""
 
 GOING_ON = Recipe(
     model="",
