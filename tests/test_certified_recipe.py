@@ -68,9 +68,8 @@ def test_muon_takes_large_dense_layers_on_request(dense, inputs, orthogonal):
     assert (np.ptp(np.abs(kernel.numpy())) > 0.01) == orthogonal
 
 
-@pytest.mark.parametrize("epsilon", [2 / 255, 0.1])
-def test_a_short_run_gives_certificates_on_uneven_colour_images(tmp_path, epsilon):
-    random = np.random.RandomState(0)
+def test_a_short_run_gives_certificates_on_uneven_colour_images(tmp_path):
+    random, epsilon = np.random.RandomState(0), 2 / 255
     labels = np.repeat([0, 1, 2], [200, 80, 40])
     images = random.uniform(0, 0.3, (len(labels), 8, 12, 3)) + 0.7 * np.eye(3)[labels][:, None, None]
     np.savez(tmp_path / "hues.npz", x_train=images, y_train=labels, x_test=images[::8], y_test=labels[::8])

@@ -40,7 +40,7 @@ def resolve(choices: dict[str, Any], image_shape: tuple[int, ...], facts: Facts 
     """Fill in what `choices`, a subset of the fields of `Settings`, leaves to the recipe."""
     facts = facts or Facts()
     chosen: dict[str, Any] = {
-        "recipe": "certified" if choices.get("model") == "certified_cnn" else "fast",
+        "recipe": recipe_name(choices),
         "method": "orthogonal",
         "norm": threats.DEFAULT_NORM,
     } | choices
@@ -68,6 +68,10 @@ def resolve(choices: dict[str, Any], image_shape: tuple[int, ...], facts: Facts 
     values.setdefault("step_size", step * chosen["epsilon"])
     # As they will be read back, so that a wrong type shows now and not when the run resumes.
     return files.typed(json.loads(json.dumps(values, default=str)), Settings)
+
+
+def recipe_name(choices: dict[str, Any]) -> str:
+    return choices.get("recipe", "certified" if choices.get("model") == "certified_cnn" else "fast")
 
 
 def choose(chosen: dict[str, Any], image_shape: tuple[int, ...], facts: Facts) -> Recipe:

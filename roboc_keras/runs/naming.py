@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from roboc_keras.recipes import Settings
+from roboc_keras.recipes.choice import recipe_name
 
 ROOT = Path("runs")
 
@@ -26,5 +27,5 @@ def default_folder(settings: Settings, choices: dict[str, Any]) -> Path:
 def earlier_folders(choices: dict[str, Any]) -> list[Path]:
     """Where a run with these choices may lie. Its name holds defaults, which can differ between releases."""
     given = Path(choices["dataset"]).expanduser()  # A link may go by its own name or by its target's.
-    prefixes = tuple(f"{path.stem}_{choices.get('recipe', 'fast')}_" for path in (given, given.resolve()))
+    prefixes = tuple(f"{path.stem}_{recipe_name(choices)}_" for path in (given, given.resolve()))
     return sorted(path for path in ROOT.glob("*") if path.name.startswith(prefixes))
