@@ -28,9 +28,7 @@ def main() -> None:
         return rk.evaluate(classifier, *examples, ball, seed=flags.seed, radii=radii), clock() - started
 
     (plain, seconds), (with_radii, longer) = timed(1), timed(1, radii=True)
-    print(
-        f"{seconds:.1f} s without radii, and {longer:.1f} s with them: {longer / seconds:.1f} times as long.\n"
-    )
+    print(f"{seconds:.1f} s without radii, and {longer:.1f} s with them: {longer / seconds:.1f} times.\n")
     rows = []
     for report in sorted([plain, *(timed(factor)[0] for factor in flags.factors)], key=lambda r: r.epsilon):
         (point,) = summary.radius_curve(with_radii, [report.epsilon])

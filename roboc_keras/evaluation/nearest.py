@@ -87,7 +87,7 @@ class Search:
             # Far breaks, such as a blend with another image, are poor places to start from.
             limit = np.minimum(self.distances, self._ball.epsilon or self.distances / 16)
             limit = np.nan_to_num(limit if rank is None else self.distances, posinf=1)
-            noise = random.uniform(-1, 1, images.shape).astype(np.float32)
+            noise = random.choice(np.float32([-1, 1]), images.shape)
             start = (images + scaled(self._ball.unit(noise), limit).numpy()).clip(0, 1)
             state = _State(start, start, self.found, self.distances, limit)
             examples = self._examples._replace(rival=None if rank is None else rivals[:, rank])
@@ -148,7 +148,10 @@ def _step(
     radius = tf.minimum(state.limit, distance * (1 - _LEAST_SHRINK - shrink * fading**2))
     # A Linf ball works on each pixel, and the others on each example.
     around = type(ball)(broadcastable(radius, images) if isinstance(ball, Linf) else radius)
-    uphill = scaled(ball.direction(finite_gradient(gradient, here), here), radius * (_LEAST_STEP + fading))
-    candidate = around.project(images, here + uphill + 0.25 * (here - state.previous))
+    # A pixel without a gradient moves outwards, where it may meet one, as behind a clipped input.
+    gradient = tf.where(tf.equal(gradient, 0), 1e-30 * (here - images), finite_gradient(gradient, here))
+    uphill = scaled(ball.direction(gradient, here), radius * (_LEAST_STEP + fading))
+    on_surface = images + scaled(ball.unit(here - images), radius)
+    candidate = around.project(images, on_surface + uphill + 0.25 * (here - state.previous))
     limit = tf.minimum(state.limit * _GROWTH, tf.cast(tf.size(images[0]), tf.float32))
     return _State(candidate, here, select(nearer, here, state.best), distance, limit), tf.zeros_like(fooled)

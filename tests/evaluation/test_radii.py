@@ -1,5 +1,6 @@
 import csv
 
+import keras
 import numpy as np
 import pytest
 import tensorflow as tf
@@ -51,6 +52,16 @@ def test_the_curves_pass_through_the_headline_which_takes_the_breaks_that_the_se
     assert [float(row["broken_radius"]) for row in rows] == report.broken_radii.tolist()
     assert {row["stage"] for row in rows if row["verdict"] == "broken"} == {"radii"}
     np.testing.assert_array_equal(rk.Report.load(tmp_path).proved_radii, report.proved_radii)
+
+
+def test_the_search_crosses_a_region_without_gradients():
+    """Each pixel of a black image is ignored up to 0.32, and the boundary lies just beyond."""
+    model = linear(keras.layers.Rescaling(1, -0.32), keras.layers.ReLU(), after=[keras.layers.Dense(3)])
+    model.layers[-1].set_weights([np.eye(3), np.array([0.1, 0, -1e3])])
+    black, ball = np.zeros_like(IMAGES[:8]), rk.Linf(0.3)
+    report = rk.evaluate(model, black, [0] * 8, ball, attacks=Shift(ball), radii=True, check_range=False)
+    truth = 0.32 + 0.1 / np.maximum(KERNEL[:, 1] - KERNEL[:, 0], 0).sum()
+    assert np.median(report.broken_radii) == pytest.approx(truth, rel=0.03)
 
 
 def test_square_finds_the_radii_of_a_model_without_gradients(monkeypatch):
