@@ -1,5 +1,7 @@
 """A report as one HTML page that needs no other file, no script and no network."""
 
+from pathlib import PurePath
+
 from roboc_keras.evaluation import confusion, pictures, summary
 from roboc_keras.evaluation.results import Results
 
@@ -20,6 +22,7 @@ def render(report: Results) -> str:
         epsilon=summary.epsilon_text,
         points=summary.points,
         count="{:,}".format,
+        short_name=lambda dataset: PurePath(dataset).name if PurePath(dataset).is_absolute() else dataset,
     )
     return environment.get_template("page.html").render(
         report=report, summary=summary, pictures=pictures, confusion=confusion.under_attack(report)

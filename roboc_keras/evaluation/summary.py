@@ -43,7 +43,7 @@ def bracket(report: Results) -> str:
     """Where the true accuracy under attack lies, on these examples."""
     if report.exact:
         return f"{percent(report.robust_accuracy)}, exact"
-    if report.certified_accuracy is None:
+    if not report.certified_accuracy:
         return f"at most {percent(report.robust_accuracy)}"
     return f"between {percent(report.certified_accuracy)} and {percent(report.robust_accuracy)}"
 
