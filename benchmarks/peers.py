@@ -23,6 +23,9 @@ def torch_twin(model: keras.Model) -> nn.Module:
                 modules[0] = nn.LeakyReLU(prelu.weight.item(), inplace=True)
             case [nn.Conv2d() as convolution, nn.BatchNorm2d() as norm]:
                 before[-1], modules[0] = fuse_conv_bn_eval(convolution, norm), nn.Identity()
+            case [nn.ZeroPad2d(padding=(left, right, top, bottom)), nn.Conv2d(padding=(0, 0)) as convolution]:
+                if len(modules) == 1 and (left, top) == (right, bottom):
+                    before[-1], convolution.padding = nn.Identity(), (top, left)
             # A rising activation commutes with max pooling, after which it has a quarter of the work.
             case [nn.ReLU() | nn.LeakyReLU() as activation, nn.MaxPool2d() as pooling]:
                 before[-1], modules[0] = pooling, activation
@@ -123,10 +126,12 @@ def _translate(layer: keras.Layer) -> list[nn.Module]:
             return [*_convolution(layer), *_activation(layer)]
         case layers.MaxPooling2D() if layer.padding == "valid":
             return [nn.MaxPool2d(layer.pool_size, layer.strides)]
+        case layers.ZeroPadding2D():
+            return [nn.ZeroPad2d((*layer.padding[1], *layer.padding[0]))]
         case layers.Flatten():
             return [_Apply(lambda x: x.permute(0, 2, 3, 1).flatten(1))]
-        case layers.ReLU() if layer.max_value is None and not layer.threshold and not layer.negative_slope:
-            return [nn.ReLU(inplace=True)]
+        case layers.ReLU() if not layer.threshold and not layer.negative_slope:
+            return [nn.ReLU(inplace=True) if layer.max_value is None else nn.Hardtanh(0, layer.max_value)]
         case layers.LeakyReLU():
             return [nn.LeakyReLU(layer.negative_slope, inplace=True)]
         case layers.PReLU() if layer.alpha.numpy().size == layer.alpha.shape[-1]:

@@ -3,22 +3,37 @@
 import argparse
 import time
 from collections.abc import Callable
+from fractions import Fraction
 
 import keras
 import numpy as np
 import torch
 
 import roboc_keras as rk
+from roboc_keras import threats
+from roboc_keras.balls import Ball, named
 
 
 def add_flags(parser: argparse.ArgumentParser, dataset: str, examples: int) -> None:
-    parser.add_argument("--model", help="a .keras file or a run; by default, the shipped Fashion-MNIST model")
+    parser.add_argument(
+        "--model", help="a .keras file, a run or pretrained:NAME; by default, for Fashion-MNIST"
+    )
     parser.add_argument("--dataset", default=dataset)
     parser.add_argument("--data_dir")
     parser.add_argument("--examples", type=int, default=examples)
     parser.add_argument("--skip", type=int, default=0, help="test images to pass over first")
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--cpu_time", action="store_true", help="time the process, for a busy machine")
+
+
+def add_threat_flags(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--norm", default=threats.DEFAULT_NORM)
+    parser.add_argument("--epsilon", type=Fraction, help="such as 0.3 or 8/255; by default, the paper's")
+
+
+def ball(flags: argparse.Namespace, images: np.ndarray) -> Ball:
+    usual = threats.default_epsilon(flags.norm, images.shape[1:])
+    return named(flags.norm, usual if flags.epsilon is None else float(flags.epsilon))
 
 
 def classifier(flags: argparse.Namespace) -> keras.Model:

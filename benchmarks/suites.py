@@ -1,6 +1,7 @@
 """Our suites beside pyautoattack's `standard`, on the same weights and images, in one run.
 
 python -m benchmarks.suites --model=trades_mnist.keras --dataset=mnist --examples=1000
+python -m benchmarks.suites --model=pretrained:cifar10 --dataset=cifar10 --suites default --peer_examples=100
 """
 
 import argparse
@@ -9,11 +10,12 @@ import keras
 import numpy as np
 import pyautoattack
 import torch
+from tabulate import tabulate
 
 import roboc_keras as rk
 from benchmarks import subject
 from benchmarks.peers import from_torch, to_torch, torch_twin
-from roboc_keras.balls import Ball, named
+from roboc_keras.balls import Ball
 
 
 def peer(
@@ -31,16 +33,16 @@ def peer(
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     subject.add_flags(parser, "fashion_mnist", 500)
-    parser.add_argument("--norm", default="linf")
-    parser.add_argument("--epsilon", type=float, default=0.3)
+    subject.add_threat_flags(parser)
     parser.add_argument("--suites", nargs="+", default=["default", "autoattack"])
     parser.add_argument("--batch_size", type=int, default=64)
     parser.add_argument("--peer_batch_size", type=int, default=250, help="250 is pyautoattack's default")
+    parser.add_argument("--peer_examples", type=int, help="run the peer on only so many, and scale its time")
     parser.add_argument("--stages", action="store_true", help="also print each of our reports")
     flags = parser.parse_args()
 
     images, labels = subject.examples(flags)
-    ball, clock = named(flags.norm, flags.epsilon), subject.fair_clock(flags)
+    ball, clock = subject.ball(flags, images), subject.fair_clock(flags)
 
     results = {}
     for suite in flags.suites:
@@ -48,23 +50,32 @@ def main() -> None:
         report = rk.evaluate(
             classifier, images, labels, ball, attacks=suite, seed=flags.seed, batch_size=flags.batch_size
         )
-        results[suite] = report.robust_accuracy, clock() - started
+        results[suite] = np.isin(report.verdicts, ("open", "proved")), clock() - started
         print(f"{report}\n" if flags.stages else f"{suite}: done", flush=True)
 
-    started = clock()
-    adversarial = peer(classifier, images, labels, ball, flags)
+    shared, started = slice(flags.peer_examples), clock()
+    adversarial = peer(classifier, images[shared], labels[shared], ball, flags)
     peer_seconds = clock() - started
-    peer_accuracy = subject.accuracy(classifier, adversarial, labels)
+    peer_accuracy = subject.accuracy(classifier, adversarial, labels[shared])
 
     certified = "none" if report.certified_accuracy is None else f"{report.certified_accuracy:.2%}"
     print(f"\n{len(labels)} images, {ball}: clean {report.clean_accuracy:.2%}, certified {certified}.")
     print("Our times include certification and compilation. Neither side's include imports.\n")
-    print(
-        "| Suite | Robust accuracy | Points above the peer | Seconds | Times sooner |\n|---|---|---|---|---|"
-    )
-    for name, (accuracy, seconds) in {"pyautoattack": (peer_accuracy, peer_seconds), **results}.items():
-        gap = 100 * (accuracy - peer_accuracy)
-        print(f"| {name} | {accuracy:.2%} | {gap:+.2f} | {seconds:.1f} | {peer_seconds / seconds:.1f}× |")
+    if len(adversarial) < len(labels):
+        # Nearly all of the peer's time goes on the examples that it never breaks.
+        robust, _ = results[flags.suites[0]]
+        factor = robust.sum() / max(robust[shared].sum(), 1)
+        print(
+            f"The peer took {peer_seconds:.1f} s on the first {len(adversarial)} images, and the gap is on "
+            f"those. Its time below is an estimate: all images hold {factor:.2f} times as many robust ones.\n"
+        )
+        peer_seconds *= factor
+    rows = [["pyautoattack", f"{peer_accuracy:.2%}", "", f"{peer_seconds:.1f}", ""]]
+    for name, (robust, seconds) in results.items():
+        gap, ratio = 100 * (robust[shared].mean() - peer_accuracy), peer_seconds / seconds
+        rows.append([name, f"{robust.mean():.2%}", f"{gap:+.2f}", f"{seconds:.1f}", f"{ratio:.1f}×"])
+    columns = ["Suite", "Robust accuracy", "Points above the peer", "Seconds", "Times sooner"]
+    print(tabulate(rows, columns, "github", disable_numparse=True))
 
 
 if __name__ == "__main__":

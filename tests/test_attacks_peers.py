@@ -53,6 +53,17 @@ def test_the_twin_has_the_same_logits(network):
     np.testing.assert_allclose(torch_twin(model)(to_torch(images)), model(images), atol=1e-4)
 
 
+def test_the_twins_take_the_colour_models(shared_data):
+    jax_twin = pytest.importorskip("benchmarks.frameworks").jax_twin
+    for model in (
+        models.pretrained("cifar10"),
+        keras.saving.load_model(shared_data / "cifar_prototype.keras"),
+    ):
+        images, _ = sample(model, (32, 32, 3), 2)
+        np.testing.assert_allclose(torch_twin(model)(to_torch(images)), model(images), atol=1e-3)
+        np.testing.assert_allclose(jax_twin(model)(images), model(images), atol=1e-3)
+
+
 @pytest.mark.parametrize(
     ("attack", "peer"),
     [
@@ -137,6 +148,22 @@ def test_square_gains_as_much_per_query_as_pyautoattack(ball):
     ours = attacks.Square(ball, 300)(model, images, labels)
     clean, ours, theirs = (losses.margin(model(x), labels).numpy() for x in (images, ours, theirs))
     assert np.median(ours - clean) > 0.95 * np.median(theirs - clean) > 0
+
+
+def test_square_in_l1_gains_more_than_pyautoattack_on_grey_images(peers, digits):
+    peer = peers.autoattack(L1(10), "square", n_queries=100)["pyautoattack"]
+    found = attacks.Square(L1(10), 100)(peers.classifier, *digits), peer(*digits)
+    ours, theirs = (predicted(peers.classifier, x) != digits[1] for x in found)
+    assert ours.sum() > theirs.sum()
+
+
+def test_carlini_wagner_waits_for_pixels_that_are_leaving_black():
+    """Only a black pixel matters, and the loss barely shows it move for the first 200 steps."""
+    model = linear((1, 2, 1), 2)
+    model.set_weights([np.float32([[0, 1], [0, 0]]), np.float32([0.3, 0])])
+    images = np.float32([0, 0.5]).reshape(1, 1, 2, 1)
+    found = attacks.CarliniWagner(L2(0.5), 400, learning_rate=0.02, rounds=5)(model, images, [0])
+    assert predicted(model, found) == 1
 
 
 def test_the_documented_foolbox_and_art_wrappers_see_our_model():
