@@ -28,7 +28,7 @@ class Trained:
             self.classifier,
             split.images,
             split.labels,
-            ball or self.run.trainer.attack.ball,
+            ball or self.run.settings.ball,
             checkpoint_dir=self.run.folder.path / "studies",
             **options,
         )
