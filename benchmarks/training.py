@@ -108,9 +108,7 @@ def compare_time_to_accuracy(choices: dict[str, Any], allowance: float, examples
     held_out = images.validation
     print("\n| Training | Time | Clean | Robust |\n|---|---|---|---|")
     for name, model, took in (("Ours", ours, seconds), ("Tuned PyTorch", theirs, allowance * seconds)):
-        report = rk.evaluate(
-            model, held_out.images[:examples], held_out.labels[:examples], run.trainer.attack.ball
-        )
+        report = rk.evaluate(model, held_out.images[:examples], held_out.labels[:examples], run.settings.ball)
         print(f"| {name} | {took:.0f} s | {report.clean_accuracy:.1%} | {report.robust_accuracy:.1%} |")
 
 

@@ -19,7 +19,7 @@ def measure(budget: Budget) -> Iterator[Row]:
     images = rk.data.as_pixels(test.images)
     for scale in SCALES:
         trained = budget.trained(recipe="paper", alpha=1.0, scale=scale)
-        classifier, ball = trained.classifier, trained.run.trainer.attack.ball
+        classifier, ball = trained.classifier, trained.run.settings.ball
         logits = np.sort(classifier.predict(images, verbose=0), axis=1)
         report = trained.score(test, attacks="autoattack")
         row = {"s": scale, "median logit gap": round(float(np.median(logits[:, -1] - logits[:, -2])), 1)}
