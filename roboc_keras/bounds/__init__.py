@@ -2,7 +2,7 @@
 
 from roboc_keras.bounds.certificates import certified, certify
 from roboc_keras.bounds.coverage import obstacle
-from roboc_keras.bounds.linear.graph import TooLarge
+from roboc_keras.bounds.linear.lowering import TooLarge
 from roboc_keras.bounds.pruning import without_dead_units
 from roboc_keras.bounds.training import margin_bounds
 from roboc_keras.bounds.verifier import Verifier, verify

@@ -14,7 +14,7 @@ from roboc_keras.bounds.certificates import certify, provable_steps
 from roboc_keras.bounds.linear.branching import GOAL, Search
 from roboc_keras.bounds.linear.budget import Budget
 from roboc_keras.bounds.linear.crown import Bounds
-from roboc_keras.bounds.linear.graph import Graph, TooLarge
+from roboc_keras.bounds.linear.lowering import TooLarge, graph_of
 from roboc_keras.bounds.linear.reduced import reduced
 
 WORK = 3e10
@@ -33,7 +33,7 @@ class Verifier:
 
     def __init__(self, classifier: keras.Model, images: np.ndarray) -> None:
         self.classifier = classifier
-        self.graph = Graph(provable_steps(classifier, images), images.shape[1:])
+        self.graph = graph_of(provable_steps(classifier, images), images.shape[1:])
 
     @np.errstate(all="ignore")
     def proves(self, image: np.ndarray, label: int, ball: Ball, *, optimise: bool = False) -> bool:
@@ -79,6 +79,8 @@ class Verifier:
         logits = bounds.center[self.graph.output]
         rivals = np.delete(np.arange(len(logits)), label)
         nearest = int(rivals[logits[rivals].argmax()])
+        if give_up and bounds.is_out_of_reach(label, nearest):
+            return rivals, np.full(len(rivals), np.inf)
         if bounds.choose_slopes(label, nearest) < GOAL:
             rivals = rivals[bounds.margins(label, rivals) >= GOAL]
         if len(rivals):

@@ -110,7 +110,7 @@ class LinearBounds:
         )
 
     def pace(self, examples: int) -> Pace:
-        return Pace(patience=4 + examples // 50, per_thread=2)
+        return Pace(patience=4 + examples // 100, per_thread=2)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -122,7 +122,7 @@ class OptimisedBounds(LinearBounds):
     optimise = True
 
     def pace(self, examples: int) -> Pace:
-        return Pace(patience=8 + examples // 50, per_thread=2)
+        return Pace(patience=8 + examples // 100, per_thread=2)
 
 
 @dataclasses.dataclass(frozen=True)

@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from roboc_keras.bounds import rounding
+from roboc_keras.bounds.linear import integer
 from roboc_keras.bounds.linear.budget import Budget
 from roboc_keras.bounds.linear.dual import Cases, Solution, checked, optimise
 from roboc_keras.bounds.linear.reduced import Reduced, outwards
@@ -38,26 +39,39 @@ class Search:
 
     def proves(self, most_cases: float) -> bool:
         """Whether all margins are negative, bounding up to so many cases for each."""
-        root = self._bound(np.array(self.rivals), Cases.whole(self.network, len(self.rivals)), _ROOT_STEPS)
-        left = np.flatnonzero(root.bounds >= GOAL)
-        left = left[np.argsort(-root.bounds[left])]
-        self.rivals = [self.rivals[index] for index in left]
-        self._weights = abs(root.weights[left]).max(axis=0, initial=0)
-        for index in left:
-            if not self._proves_one(self.rivals[0], root.only([index]), most_cases):
-                return False
-            del self.rivals[0]
+        while self.rivals:
+            rivals = np.array(self.rivals[: self._batch_size])
+            root = self._bound(rivals, Cases.whole(self.network, len(rivals)), _ROOT_STEPS)
+            left = np.argsort(-root.bounds)[: np.count_nonzero(~(root.bounds < GOAL))]
+            self.rivals[: len(rivals)] = rivals[left].tolist()
+            self._weights = abs(root.weights[left]).max(axis=0, initial=0)
+            for index in left:
+                if not self._proves_one(self.rivals[0], root.only([index]), most_cases):
+                    return False
+                del self.rivals[0]
         return True
 
     def decides(self) -> bool:
         """As `proves`, for as long as the budget lasts."""
-        if len(self.network.layers) > 1:
-            if self.proves(_QUICK_CASES):
-                return True
-            if self.broken or self.budget.spent:
-                return False
+        suits_solver = integer.suits(self.network)
+        if self.proves(0 if suits_solver else _QUICK_CASES):
+            return True
+        if suits_solver:
+            self._solve(Budget(seconds=self.budget.seconds / 2))
+        if self.rivals and (self.broken or self.budget.spent):
+            return False
+        if self.rivals:
             self._tighten(Budget(seconds=self.budget.seconds / 4))
         return self.proves(math.inf)
+
+    def _solve(self, budget: Budget) -> None:
+        while self.rivals and not (self.broken or budget.spent):
+            proved, changes = integer.solve(self.network, self.rivals[0], budget.seconds)
+            if changes is not None:
+                self._try(changes)
+            if not proved:
+                return
+            del self.rivals[0]
 
     @property
     def _batch_size(self) -> int:
@@ -67,7 +81,7 @@ class Search:
         """Depth first, so that few cases wait, and with the highest bounds first, to find a break early."""
         waiting: list[Cases] = []
         while not (self.broken or self.budget.spent):
-            left = np.flatnonzero(solution.bounds >= GOAL)
+            left = np.flatnonzero(~(solution.bounds < GOAL))
             if len(left):
                 waiting.append(self._split(solution.only(left[np.argsort(solution.bounds[left])])))
             if not waiting:
@@ -84,10 +98,13 @@ class Search:
         network = self.network
         solution = optimise(network, network.margins.rows(rivals), cases, steps, GOAL, self.budget)
         worst = solution.only(np.argsort(solution.bounds)[-_CANDIDATES:])
-        changes = network.region.nearest(np.vstack([worst.corner, worst.changes]))
-        margins = network.run(changes).max(axis=1)
-        self.broken = bool(margins.max() > 0) and self.breaks(changes[margins.argmax()])
+        self._try(np.vstack([worst.corner, worst.changes]))
         return solution
+
+    def _try(self, changes: np.ndarray) -> None:
+        changes = self.network.region.nearest(changes)
+        margins = self.network.run(changes).max(axis=1)
+        self.broken = self.broken or (bool(margins.max() > 0) and self.breaks(changes[margins.argmax()]))
 
     def _split(self, solution: Solution) -> Cases:
         """Halve each case at the unit whose line adds the most to the bound at the worst point.

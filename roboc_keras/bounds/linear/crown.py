@@ -20,6 +20,7 @@ from roboc_keras.bounds.linear.rows import Rows
 _FLOAT64_ERROR = 2.0**-44
 _NEAR = 3
 """A bound from intervals within this many clean margins shows that the network was trained for them."""
+_FAR = 2000
 _FORECAST_COST = 5
 """A forecast is made before work of more than this many passes through the network."""
 
@@ -67,10 +68,17 @@ class Bounds:
         (left,) = np.nonzero(margins >= -rounding.LEAST_MARGIN)
         for block in self.graph.blocks(output, len(left)):
             rows = self.margin_rows(label, classes[left[block]])
-            margins[left[block]] = self._upper_bounds(
-                output, rows, np.full(len(rows), -rounding.LEAST_MARGIN)
-            )
+            found = self._upper_bounds(output, rows, np.full(len(rows), -rounding.LEAST_MARGIN))
+            margins[left[block]] = np.minimum(margins[left[block]], found)
         return margins
+
+    def is_out_of_reach(self, label: int, rival: int) -> bool:
+        """Whether intervals are so loose that nearly all units need tightening, and that is over budget."""
+        center, lower, upper = (x[self.graph.output] for x in (self.center, self.lower, self.upper))
+        if upper[rival] - lower[label] < _FAR * (center[label] - center[rival]):
+            return False
+        activations = [node for node in self.graph.nodes if isinstance(node, Activation)]
+        return sum(map(self._work_to_tighten, activations)) > self.budget.work
 
     def choose_slopes(self, label: int, rival: int) -> float:
         """Settle `flat` by the bounds on this margin, and return the bound that results."""
@@ -246,8 +254,11 @@ class Bounds:
             self.bands[number] = _band(lines, self.center[source], self.center[number], slack)
         return self.bands[number]
 
+    def _work_to_tighten(self, node: Activation) -> float:
+        return np.count_nonzero(self.bends(node)) * self.graph.cost(node.inputs[0])
+
     def _is_worth_tightening(self, number: int, node: Activation, label: int, rival: int) -> bool:
-        work = self.bends(node).sum() * self.graph.cost(node.inputs[0])
+        work = self._work_to_tighten(node)
         if work <= _FORECAST_COST * self.graph.cost(self.graph.output):
             return True
         # Most rows end early, so the work is overstated.

@@ -19,7 +19,7 @@ from roboc_keras.bounds.linear.graph import CALL_WORK, ELEMENT_WORK, Activation
 from roboc_keras.bounds.linear.regions import Region
 from roboc_keras.bounds.linear.rows import Rows
 
-MOST_COEFFICIENTS = 2**24
+MOST_COEFFICIENTS = 2**23
 _SPARSE_WORK = 16
 """The work of a multiplication in a sparse matrix."""
 
