@@ -65,7 +65,7 @@ class Verifier:
             candidate = _image_with(bounds, changes.reshape(bounds.center[bounds.start].shape))
             with forward.true_float32():
                 # A lone image is far slower than a pair.
-                pair = ball.project(*(tf.constant(np.float32([x, x])) for x in (image, candidate)))
+                pair = ball.project(*(tf.constant(np.array([x, x], np.float32)) for x in (image, candidate)))
                 if np.argmax(self.classifier(pair, training=False)[0]) != label:
                     found.append(pair[0].numpy())
             return len(found) > 1
@@ -131,7 +131,7 @@ def verify(
 
     def proves(index: int) -> bool:
         return verifier.proves(
-            np.float32(images[index]), labels[index], type(ball)(radii[index]), optimise=optimise
+            images[index].astype(np.float32), labels[index], type(ball)(radii[index]), optimise=optimise
         )
 
     left = np.flatnonzero(~proved)

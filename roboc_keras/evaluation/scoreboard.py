@@ -212,8 +212,10 @@ class Scoreboard:
             decided = entry.proved | (predicted(entry.logits) != examples.labels)
             return (decided.all() or entry.limit >= limit) and still_holds(entry)
 
-        inputs = (self.identity, stage.name, chunk, examples.images, examples.labels, self.ball)
-        return self.options.journal.recall(inputs, lambda: compute()._replace(limit=limit), is_final, threads)
+        question = (self.identity, stage.name, chunk, examples.images, examples.labels, self.ball)
+        return self.options.journal.recall(
+            question, lambda: compute()._replace(limit=limit), is_final, threads
+        )
 
     def _model_identity(self) -> str | None:
         """A digest that tells this model from any other. None for a random one whose weights are hidden."""

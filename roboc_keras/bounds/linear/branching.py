@@ -14,7 +14,9 @@ from roboc_keras.bounds.linear.reduced import Reduced, outwards
 
 GOAL = -rounding.LEAST_MARGIN
 _ROOT_STEPS = 30
-_STEPS = 15
+_STEPS = 8
+"""For each case after the first. It starts from the slopes and multipliers of the case that was split."""
+_RANGE_STEPS = 20
 _QUICK_CASES = 200
 """A search that needs more than these starts again, with tighter ranges for the units."""
 _BATCH_ENTRIES = 2**17
@@ -97,6 +99,13 @@ class Search:
         """Bound a margin in each case, and try the worst points of the relaxation as counterexamples."""
         network = self.network
         solution = optimise(network, network.margins.rows(rivals), cases, steps, GOAL, self.budget)
+        # A case with a higher bound than the one it came from has not converged. Its halves would do worse.
+        (stuck,) = np.nonzero(solution.bounds > cases.known[:, 0])
+        if len(stuck):
+            objective = network.margins.rows(rivals[stuck])
+            solution.update(
+                stuck, optimise(network, objective, solution.cases[stuck], _ROOT_STEPS, GOAL, self.budget)
+            )
         worst = solution.only(np.argsort(solution.bounds)[-_CANDIDATES:])
         self._try(np.vstack([worst.corner, worst.changes]))
         return solution
@@ -146,7 +155,7 @@ class Search:
                 chosen = order[start : start + size]
                 ends = affine.rows(np.tile(chosen, 2), np.repeat([-1, 1], len(chosen)))
                 cases = optimise(
-                    before, ends, Cases.whole(before, 2 * len(chosen)), _STEPS, -np.inf, share
+                    before, ends, Cases.whole(before, 2 * len(chosen)), _RANGE_STEPS, -np.inf, share
                 ).cases
                 below, above = checked(before, ends, cases).reshape(2, -1)
                 lower, upper = outwards(-below, above)

@@ -21,6 +21,7 @@ _FLOAT64_ERROR = 2.0**-44
 _NEAR = 3
 """A bound from intervals within this many clean margins shows that the network was trained for them."""
 _FAR = 2000
+"""Beyond this many, nearly every unit bends."""
 _FORECAST_COST = 5
 """A forecast is made before work of more than this many passes through the network."""
 
@@ -168,7 +169,7 @@ class Bounds:
             lower, upper = self.lower[source], self.upper[source]
             size = np.maximum(upper, -lower)
             # Adding an exact zero rounds nothing, so dead units do not lengthen a product.
-            terms = min(node.terms, np.count_nonzero(size)) if len(node.maps) == 1 else node.terms
+            terms = min(node.terms, int(np.count_nonzero(size))) if len(node.maps) == 1 else node.terms
             relative = rounding.gamma(terms + node.fused) if node.terms else _FLOAT64_ERROR
             rounded = relative * size + rounding.TINY * (size > 0)
             # The rows that reach a node from several others are added up, which lengthens our sums.
@@ -303,7 +304,7 @@ def _band(lines: Lines, center: np.ndarray, result: np.ndarray, slack: np.ndarra
 def _in_float32(lower: np.ndarray, upper: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """The middle and radius of a box, widened by what a float32 product with either can lose."""
     size = np.maximum(upper, -lower)
-    radius = (upper - lower) / 2 + 2 * rounding.gamma(np.count_nonzero(size)) * size
+    radius = (upper - lower) / 2 + 2 * rounding.gamma(int(np.count_nonzero(size))) * size
     return ((lower + upper) / 2).astype(np.float32), radius.astype(np.float32)
 
 

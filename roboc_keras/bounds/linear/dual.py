@@ -5,7 +5,7 @@ only the bound of the best is computed again, in float64. No proof rests on conv
 """
 
 from dataclasses import dataclass, fields, replace
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 
@@ -13,10 +13,11 @@ from roboc_keras.bounds.linear.budget import Budget
 from roboc_keras.bounds.linear.functions import Lines
 from roboc_keras.bounds.linear.reduced import Affine, Reduced
 
-_SLOPE_RATE = 0.15
-_MULTIPLIER_RATE, _SPLIT_MULTIPLIER_RATE = 0.01, 0.2
-"""Relative to the weight of the unit's result. The range of a unit that was split is likely to bind."""
-_LAST_RATE = 0.25
+_SLOPE_RATE = 0.1
+_MULTIPLIER_RATE = 0.08
+"""Relative to the weight of the unit's result. Only units that were split get multipliers."""
+_LAST_RATE = 0.15
+"""The share of these rates that is left at the last step."""
 _MOMENTUM, _SQUARE_MOMENTUM = 0.6, 0.95
 _AVERAGING = 0.2
 
@@ -28,12 +29,14 @@ class Cases:
     Attributes:
         slopes: Of the lower lines.
         multipliers: Of the constraint that the input is in its range: above 0 for its lower end.
+        known: `(cases, 1)`. The last bound on the case, or on the case that it was split from.
     """
 
     lower: np.ndarray
     upper: np.ndarray
     slopes: np.ndarray
     multipliers: np.ndarray
+    known: np.ndarray
 
     @classmethod
     def whole(cls, network: Reduced, count: int) -> "Cases":
@@ -41,7 +44,11 @@ class Cases:
         lower, upper = network.lower[None], network.upper[None]
         lines = network.lines(lower, upper)
         first = cls(
-            lower, upper, lines.flattest_slope if network.flat else lines.lower_slope, np.zeros_like(lower)
+            lower,
+            upper,
+            lines.flattest_slope if network.flat else lines.lower_slope,
+            np.zeros_like(lower),
+            np.full((1, 1), np.inf),
         )
         return first[np.zeros(count, int)]
 
@@ -51,6 +58,10 @@ class Cases:
 
     def __len__(self) -> int:
         return len(self.lower)
+
+    def __setitem__(self, rows: np.ndarray, other: "Cases") -> None:
+        for field in fields(self):
+            getattr(self, field.name)[rows] = getattr(other, field.name)
 
     def __getitem__(self, kept: Any) -> "Cases":
         return Cases(*(getattr(self, field.name)[kept] for field in fields(self)))
@@ -72,6 +83,11 @@ class Solution(NamedTuple):
     changes: np.ndarray
     inputs: np.ndarray
     corner: np.ndarray
+
+    def update(self, rows: np.ndarray, other: "Solution") -> None:
+        """Overwrite these rows."""
+        for own, new in zip(self, other, strict=True):
+            cast(Any, own)[rows] = new
 
     def only(self, kept: Any) -> "Solution":
         return Solution._make(field[kept] for field in self)
@@ -101,8 +117,8 @@ def optimise(
         if step == 1:
             sizes = abs(weights) + abs(point[1])
             is_split = (cases.lower > network.lower) | (cases.upper < network.upper)
-            rates[0], rates[1] = _SLOPE_RATE, sizes + sizes.mean(axis=1, keepdims=True)
-            rates[1] *= np.where(is_split, _SPLIT_MULTIPLIER_RATE, _MULTIPLIER_RATE)
+            rates[0] = _SLOPE_RATE
+            rates[1] = _MULTIPLIER_RATE * is_split * (sizes + sizes.mean(axis=1, keepdims=True))
         gradient = relaxation.gradient(point[1], weights, inputs)
         momentum += (1 - _MOMENTUM) * (gradient - momentum)
         square += (1 - _SQUARE_MOMENTUM) * (gradient * gradient - square)
@@ -111,7 +127,7 @@ def optimise(
         np.clip(moved[0], lines.least_slope, lines.most_slope, out=moved[0])
         moved[1] *= moved[1] * point[1] >= 0  # A multiplier stops at 0 before it takes the other end.
         point = moved
-    cases = replace(cases, slopes=best_point[0], multipliers=best_point[1])
+    cases = replace(cases, slopes=best_point[0], multipliers=best_point[1], known=best[:, None].copy())
     (hopeful,) = np.nonzero(best < goal)
     if len(hopeful):
         best[hopeful] = checked(network, objective.rows(hopeful), cases[hopeful])
@@ -129,7 +145,7 @@ def checked(network: Reduced, objective: Affine, cases: Cases) -> np.ndarray:
 class _Relaxation:
     """The network with each activation replaced by its lines, in each case."""
 
-    def __init__(self, network: Reduced, objective: Affine, cases: Cases, dtype: type) -> None:
+    def __init__(self, network: Reduced, objective: Affine, cases: Cases, dtype: Any) -> None:
         self.network, self.objective, self.dtype = network, objective, dtype
         self.lower, self.upper = cases.lower.astype(dtype), cases.upper.astype(dtype)
         self.lines: Lines = network.lines(self.lower, self.upper)

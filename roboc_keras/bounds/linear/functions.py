@@ -194,7 +194,7 @@ def function_of(operation: ops.Operation, shape: tuple[int, ...]) -> Function:
             kinks = [start, *[np.nextafter(start, np.float32(np.inf))] * bool(threshold)]
             return Curve(operation, (*map(float, kinks), *([] if top is None else [float(top)])), 0.0, 0.0)
         case ops.Activation("elu", (alpha,)):
-            kinks, curvature, tail = _CURVES["elu"]
-            return Curve(operation, tuple(kinks), alpha * curvature, alpha * tail)
+            at_zero, curvature, tail = _CURVES["elu"]
+            return Curve(operation, at_zero, alpha * curvature, alpha * tail)
     assert isinstance(operation, ops.Activation | ops.SelfGated)
     return Curve(operation, *_CURVES[operation.name])

@@ -156,7 +156,7 @@ class Window(Map):
             onto[:, :: self.dilation[0], :: self.dilation[1]] = shares[:, 0, 0]
             return
         for tap, pixels in self._taps(values.shape[1:3]):
-            onto[pixels] += shares[:, :, :, *tap]
+            onto[pixels] += shares[:, :, :, tap[0], tap[1]]
 
     def _taps(self, results: Shape) -> Iterator[tuple[Shape, tuple[slice, ...]]]:
         """Each position in the kernel, and the pixels that it reads for a block of `results`."""
