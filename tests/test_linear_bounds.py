@@ -152,9 +152,9 @@ def test_branching_agrees_with_exhaustive_search(name):
             [rng.normal(0, 1.5, weight.shape) / 3 ** (weight.ndim == 1) for weight in model.weights]
         )
         margins = np.diff(model(grid[ball.contains(x[None], grid).numpy()]))
-        bias = model.layers[-1].bias.numpy()
+        bias, spread = model.layers[-1].bias.numpy(), max(np.ptp(margins), 0.4)
         for excess in (-0.05, 0.05):
-            model.layers[-1].bias.assign(bias + [0, excess * np.ptp(margins) - margins.max()])  # noqa: RUF005
+            model.layers[-1].bias.assign(bias + [0, excess * spread - margins.max()])  # noqa: RUF005
             checker = bounds.Verifier(model, grid[:2])
             proved, image = checker.decide(x, 0, ball, 20)
             assert proved == (excess < 0) and ball.contains(x[None], image[None])
