@@ -95,7 +95,9 @@ class Progress:
                 self._expected = max(self._expected - count * passes, 0)
             if count and is_reserved:
                 self.reserved = lambda: (last - started) / done * (examples - done)
-            self._draw(f"{name} {done:,}/{examples:,}")
+            # Bounds stop early where they prove nothing, so they are taken to last as long again at most.
+            more = 0 if passes or is_reserved or not done else (last - started) * min(examples / done - 1, 1)
+            self._draw(f"{name} {done:,}/{examples:,}", more, is_new=not done)
 
         if is_reserved:
             self._expected = 0
@@ -103,12 +105,16 @@ class Progress:
             advance(0)
         yield advance
 
-    def _draw(self, activity: str) -> None:
+    def _draw(self, activity: str, more_seconds: float, is_new: bool) -> None:
         if self._bar is None:
             return
         spent, left = self._clock() - self._started, self.seconds_left()
-        estimate = "" if left is None else f", about {self._bar.format_interval(left)} left"
-        self._bar.set_description_str(f"{estimate}: {activity}", refresh=False)
-        share = 0 if left is None else min(spent / (spent + left), 0.99)
-        # The bar waits, and does not go back, when more work turns up.
-        self._bar.update(max(share - self._bar.n, 0))
+        share, estimate = 0.0, ""
+        if left is not None:
+            left += more_seconds
+            share, estimate = (
+                min(spent / (spent + left), 0.99),
+                f", about {self._bar.format_interval(left)} left",
+            )
+        self._bar.set_description_str(f"{estimate}: {activity}", refresh=is_new and sys.stderr.isatty())
+        self._bar.update(share - self._bar.n)

@@ -1,6 +1,5 @@
 import csv
 import dataclasses
-import itertools
 import re
 
 import numpy as np
@@ -119,7 +118,7 @@ def test_one_bar_covers_the_whole_evaluation(bounded, capsys, monkeypatch):
     rk.evaluate(bounded, IMAGES, LABELS, [rk.Linf(0.01), rk.Linf(0.03)], attacks="fgsm,fgsm", progress=True)
     drawn = capsys.readouterr().err
     shares = list(map(int, re.findall(r"(\d+)%", drawn)))
-    assert all(a <= b for a, b in itertools.pairwise(shares)) and shares[-1] > 50 and "left: fgsm" in drawn
+    assert shares[0] == 0 and shares[-1] > 50 and "\n" not in drawn and "left: fgsm" in drawn
 
 
 def test_time_reserved_for_branching_gives_way_to_its_own_pace():
