@@ -90,7 +90,8 @@ def _main(values: flags.FlagValues) -> None:
 
     from roboc_cli.evaluation_job import Job
 
-    chosen = values.flag_values_dict() | models | {"norm": norm, "epsilon": epsilons, "attacks": attacks}
+    parsed = {"norm": norm, "epsilon": epsilons, "attacks": attacks, **models}
+    chosen: dict[str, Any] = values.flag_values_dict() | parsed
     accuracy = Job(**{name: chosen[name] for name in Job.__dataclass_fields__}).run().robust_accuracy
     if minimum is not None and accuracy < minimum:
         message = f"Failed: the robust accuracy, {accuracy:.6g}, is below --min_robust_accuracy={minimum:g}."

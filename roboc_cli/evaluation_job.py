@@ -90,7 +90,9 @@ class Job:
     def _models(self) -> tuple[ModelWithData, ModelWithData | None]:
         """The model, and the one to compare it with, on the same images."""
         stored = StoredModel.open(self.model)
-        surrogate = self.surrogate and StoredModel.open(dataclasses.replace(self.surrogate, run_folder=None))
+        surrogate = (
+            StoredModel.open(dataclasses.replace(self.surrogate, run_folder=None)) if self.surrogate else None
+        )
         name = self.dataset or stored.default_dataset or ""
         data_dir = self.data_dir or stored.data_dir_of(name)
         model = ModelWithData.of(stored, surrogate, stored.test_data(name, data_dir, self.max_value))

@@ -18,7 +18,7 @@ from roboc_keras.evaluation.scoreboard import Options, Scoreboard
 
 def could_decide_more(report: Report, prove: float) -> bool:
     """Whether `prove` is more time than `report` had, and any example that proofs apply to is open."""
-    is_open = any(point.robust_accuracy != point.certified_accuracy for point in (report, *report.curve))
+    is_open = not report.exact or any(p.robust_accuracy != p.certified_accuracy for p in report.curve)
     return prove > report.prove and report.certified_accuracy is not None and is_open
 
 
@@ -50,7 +50,7 @@ def carried_on(
         board = Scoreboard(model, arrays.take(images, rows), report.labels[rows], ball, options)
         board.finish_proofs()
     predictions = _updated(report.adversarial_predictions, rows, board.settle())
-    proved = _updated(report.verdicts == "proved", rows, board.proved)
+    proved = _updated(np.asarray(report.verdicts == "proved"), rows, board.proved)
     broken = np.flatnonzero(~board.unbroken)
     share_open = len(rows) / report.examples
     new_stages = (

@@ -87,7 +87,7 @@ class Search:
             # Far breaks, such as a blend with another image, are poor places to start from.
             limit = np.minimum(self.distances, self._ball.epsilon or self.distances / 16)
             limit = np.nan_to_num(limit if rank is None else self.distances, posinf=1)
-            noise = random.choice(np.float32([-1, 1]), images.shape)
+            noise = random.choice(np.array([-1, 1], np.float32), images.shape)
             start = (images + scaled(self._ball.unit(noise), limit).numpy()).clip(0, 1)
             state = _State(start, start, self.found, self.distances, limit)
             examples = self._examples._replace(rival=None if rank is None else rivals[:, rank])

@@ -70,6 +70,6 @@ class Predictor:
         proved, rows = np.zeros(len(pixels), bool), np.arange(len(pixels))
         first, rest = np.split(rows, [max(TRIED_FIRST - self._seen, 0)])
         by(bounds.verify, first)
-        self._seen, self._has_proved = self._seen + len(rows), self._has_proved or proved.any()
+        self._seen, self._has_proved = self._seen + len(rows), self._has_proved or bool(proved.any())
         by(bounds.verify if self._has_proved else bounds.certify, rest)
         return proved

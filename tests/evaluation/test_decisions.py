@@ -12,7 +12,7 @@ from scipy import stats
 
 import roboc_keras as rk
 from roboc_keras import provenance
-from roboc_keras.evaluation import stages, uncertainty
+from roboc_keras.evaluation import nearest, stages, uncertainty
 from roboc_keras.layers import NamedDense
 from tests.evaluation.support import KERNEL, SHAPE, Shift, examples, linear, truly_robust
 from tests.evaluation.test_script import put_photos
@@ -125,3 +125,15 @@ def test_a_longer_budget_carries_on_in_the_same_folder_without_attacking_again(c
     decided = report.verdicts != "wrong"
     np.testing.assert_array_equal(report.decided_by[decided], np.where(LABELS == 0, 1, 2)[decided])
     assert "adversarial image" in Path("out/report.html").read_text(encoding="utf-8")
+
+
+def test_longer_proofs_keep_the_radii_in_step_with_the_verdicts(command, monkeypatch):
+    monkeypatch.setattr(stages, "proofs", lambda seconds: (Solver(seconds),) if seconds else ())
+    monkeypatch.setattr(nearest, "DESCENTS", ())
+    linear().save("m.keras")
+    command(*FLAGS, "--radii")
+    assert "Resuming" in command(*FLAGS, "--radii", "--prove=5")
+    report = rk.Report.load("out")
+    np.testing.assert_array_equal(report.proved_radii >= 0.02, report.verdicts == "proved")
+    np.testing.assert_array_equal(report.broken_radii > 0.02, report.verdicts == "proved")
+    assert report.stages[-1].broken > 0
