@@ -9,6 +9,7 @@ The folder holds `.keras` models and `instances.csv`, with the columns model, te
 import argparse
 import csv
 import functools
+import importlib
 import time
 from collections.abc import Callable
 from pathlib import Path
@@ -95,6 +96,8 @@ def main() -> None:
     parser.add_argument("--peer_seconds", type=float, default=20, help="a peer's seconds for each question")
     flags = parser.parse_args()
 
+    if "marabou" in flags.peers:
+        importlib.import_module("maraboupy.Marabou")  # So that no question pays for it.
     questions = read(flags.questions, flags.data_dir)[:: flags.every]
     ours = {"evaluate": by_evaluation, "branching": by_branching}
     contenders: list[tuple[str, Callable[..., list[str]], float]] = [
