@@ -38,9 +38,10 @@ def ball(flags: argparse.Namespace, images: np.ndarray) -> Ball:
 
 def classifier(flags: argparse.Namespace) -> keras.Model:
     """A new copy each time, with no compiled graphs."""
-    if flags.model:
-        return rk.evaluation.load_classifier(flags.model)
-    return rk.models.pretrained("fashion_mnist")
+    name = flags.model or "pretrained:fashion_mnist"
+    if name.startswith("pretrained:"):
+        return rk.models.pretrained(name.removeprefix("pretrained:"))
+    return rk.evaluation.load_classifier(name)
 
 
 def examples(flags: argparse.Namespace) -> tuple[np.ndarray, np.ndarray]:

@@ -64,7 +64,7 @@ def main() -> None:
     if len(adversarial) < len(labels):
         # Nearly all of the peer's time goes on the examples that it never breaks.
         robust, _ = results[flags.suites[0]]
-        factor = robust.sum() / max(robust[shared].sum(), 1)
+        factor = max(robust.sum(), 1) / max(robust[shared].sum(), 1)
         print(
             f"The peer took {peer_seconds:.1f} s on the first {len(adversarial)} images, and the gap is on "
             f"those. Its time below is an estimate: all images hold {factor:.2f} times as many robust ones.\n"

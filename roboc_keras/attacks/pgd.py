@@ -98,7 +98,11 @@ class PGD(Attack):
             start = examples.images
             if self.random_start:
                 start = self.ball.random_start(start, stateless_seed(random)).numpy()
-        settings = {"ball": self._geometry, "schedule": np.array(self.schedule), "loss": self.loss}
+        settings: dict[str, Any] = {
+            "ball": self._geometry,
+            "schedule": np.array(self.schedule),
+            "loss": self.loss,
+        }
         if self.early_stop:
             state = _State(candidate=start, best=start)
             return run_steps(classifier, _step_or_stop, examples, state, self.steps + 1, **settings)

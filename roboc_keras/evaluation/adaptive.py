@@ -53,8 +53,8 @@ def _rounds(board: Scoreboard) -> None:
     in_bfloat16 = _bfloat16_suits(board)
     for number, (attack, carry_on) in enumerate(opening):
         expect(later[0], for_all=sum(move.attack.passes for move in opening[number:]))
-        if in_bfloat16 and not carry_on:
-            attack = dataclasses.replace(attack, precision="bfloat16")  # type: ignore[call-arg]
+        if in_bfloat16 and not carry_on and isinstance(attack, APGD | Square):
+            attack = dataclasses.replace(attack, precision="bfloat16")
         allotment.attack_all(attack, carry_on)
     for moves in later if ball.epsilon else ():
         for number, move in enumerate(moves):
@@ -65,7 +65,11 @@ def _rounds(board: Scoreboard) -> None:
 
 def _opening(ball: Ball) -> list[Move]:
     """What every example gets that has withstood the first steps. It ranks them for the rest."""
-    return [Move(APGD(ball, 10, "margin", targets=3)), Move(Square(ball, 50)), _ascent(ball, 10)]
+    # In L1, APGD spends most of its steps in larger balls, finding out which pixels matter.
+    steps = 30 if ball.name == "l1" else 10
+    # FAB leaves the ball and comes back. That often pays in L1 and L2, and seldom in Linf.
+    fab = [] if ball.name == "linf" else [Move(FAB(ball, steps=10, targets=3))]
+    return [Move(APGD(ball, steps, "margin", targets=3)), *fab, Move(Square(ball, 50)), _ascent(ball, 10)]
 
 
 def _later_rounds(ball: Ball) -> list[list[Move]]:
