@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from roboc_keras.attacks import APGD, FAB, PGD, Attack, Square
+from roboc_keras.attacks import APGD, FAB, PGD, SLIDE, Attack, Square
 from roboc_keras.balls import Ball
 from roboc_keras.evaluation.allotment import Allotment
 from roboc_keras.evaluation.autoattack import standard
@@ -65,11 +65,13 @@ def _rounds(board: Scoreboard) -> None:
 
 def _opening(ball: Ball) -> list[Move]:
     """What every example gets that has withstood the first steps. It ranks them for the rest."""
-    # In L1, APGD spends most of its steps in larger balls, finding out which pixels matter.
-    steps = 30 if ball.name == "l1" else 10
-    # FAB leaves the ball and comes back. That often pays in L1 and L2, and seldom in Linf.
-    fab = [] if ball.name == "linf" else [Move(FAB(ball, steps=10, targets=3))]
-    return [Move(APGD(ball, steps, "margin", targets=3)), *fab, Move(Square(ball, 50)), _ascent(ball, 10)]
+    attacks: list[Attack] = [APGD(ball, 10, "margin", targets=3)]
+    if ball.name == "l1":
+        # APGD spends most of its steps in larger balls, and never narrows to a single pixel, as SLIDE can.
+        attacks = [APGD(ball, 30, "margin", targets=3), SLIDE(ball, 10, loss="margin", early_stop=True)]
+    if ball.name != "linf":  # FAB leaves the ball and comes back, which seldom pays in Linf.
+        attacks.append(FAB(ball, steps=10, targets=3))
+    return [*map(Move, attacks), Move(Square(ball, 50)), _ascent(ball, 10)]
 
 
 def _later_rounds(ball: Ball) -> list[list[Move]]:
