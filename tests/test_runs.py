@@ -122,7 +122,7 @@ def test_a_full_disk_leaves_the_checkpoints_and_the_best_model(job, stopped, mon
 
 
 def test_a_worse_epoch_after_a_resume_leaves_the_best_model(job, tmp_path, scripted):
-    scripted((0.8, 0.8), (0.7, 0.7), (0.75, 0.75))
+    scripted((0.8, 0.8), (0.6, 0.6), (0.65, 0.65))
     with pytest.raises(KeyboardInterrupt):
         Run(job, tmp_path).train(observer=Interrupter(step=5))
     best = weights_in(tmp_path)

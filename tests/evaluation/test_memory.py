@@ -33,7 +33,8 @@ def test_images_on_disk_give_the_same_report(unbounded, tmp_path, request):
     with np.load(tmp_path / "adversarial.npz") as saved:
         for images in (on_disk.adversarial, loaded.adversarial, saved["images"]):
             np.testing.assert_array_equal(images, in_memory.adversarial, strict=True)
-    assert len(list(tmp_path.iterdir())) == 3
+    written = {"adversarial.npz", "examples.csv", "report.html", "report.json"}
+    assert {path.name for path in tmp_path.iterdir()} == written
 
 
 def test_rows_are_taken_in_blocks(little_memory):
