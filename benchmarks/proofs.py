@@ -17,6 +17,7 @@ from typing import NamedTuple
 
 import keras
 import numpy as np
+import tensorflow as tf
 from tabulate import tabulate
 
 import roboc_keras as rk
@@ -98,6 +99,7 @@ def main() -> None:
 
     if "marabou" in flags.peers:
         importlib.import_module("maraboupy.Marabou")  # So that no question pays for it.
+        tf.compat.v1.enable_v2_behavior()  # That import switches it off.
     questions = read(flags.questions, flags.data_dir)[:: flags.every]
     ours = {"evaluate": by_evaluation, "branching": by_branching}
     contenders: list[tuple[str, Callable[..., list[str]], float]] = [

@@ -29,16 +29,18 @@ def whole_test_set(name, request):
     return rk.data.load(name, data_dir=folder, splits=("test",)).test
 
 
-@pytest.mark.parametrize("name", ["fashion_mnist", "mnist"])
-def test_the_readme_quotes_the_report(name):
+@pytest.mark.parametrize(
+    ("name", "epsilon"), [("fashion_mnist", 0.3), ("mnist", 0.3), ("cifar10_certified", 2 / 255)]
+)
+def test_the_readme_quotes_the_report(name, epsilon):
     report = stated(name)
-    assert (report["examples"], report["suite"], report["epsilon"]) == (10_000, "autoattack", 0.3)
+    assert (report["examples"], report["suite"], report["epsilon"]) == (10_000, "default", epsilon)
     figures = " | ".join(
         f"{100 * report[f'{kind}_accuracy']:.2f}" for kind in ("clean", "robust", "certified")
     )
     assert figures in README.replace("**", "")
     assert (shipped.FOLDER / name / "model.keras").stat().st_size <= 5_000_000
-    assert rk.runs.read_config(shipped.FOLDER / name)["settings"]["dataset"] == name
+    assert rk.runs.read_config(shipped.FOLDER / name)["settings"]["dataset"] == name.removesuffix("_certified")
 
 
 @pytest.mark.parametrize("name", ["fashion_mnist", "mnist"])
@@ -63,7 +65,7 @@ def test_a_fresh_attack_finds_the_stated_robust_accuracy(name, request):
 
 
 def test_an_unknown_name_lists_the_models():
-    with pytest.raises(ValueError, match="cifar10, fashion_mnist, mnist"):
+    with pytest.raises(ValueError, match="cifar10, cifar10_certified, fashion_mnist, mnist"):
         rk.models.pretrained("imagenet")
 
 
@@ -82,16 +84,29 @@ def test_the_colour_model_is_small_and_quoted_as_reported():
     assert (shipped.FOLDER / "cifar10" / "model.keras").stat().st_size <= 10_000_000
 
 
-def test_the_colour_model_withstands_an_attack(shared_data):
-    """On the JPEG copy of the test set, which costs it a point or two."""
-    classifier, images, labels = rk.models.pretrained("cifar10"), [], []
+@pytest.fixture(scope="module")
+def cifar_sample(shared_data):
+    """100 images of the JPEG copy of the test set, which costs a model a point or two."""
+    names, images, labels = rk.class_names(rk.models.pretrained("cifar10")), [], []
     with tarfile.open(shared_data / "cifar10-jpeg.tar.gz", "r|gz") as archive:
         for member in archive:
             *_, split, name, file = ("", "", *member.name.split("/"))
             if split == "test" and file.endswith("00.jpg"):
                 images.append(np.asarray(Image.open(io.BytesIO(archive.extractfile(member).read()))))
-                labels.append(rk.class_names(classifier).index(name))
-    report = rk.evaluate(classifier, np.stack(images), labels, rk.Linf(8 / 255), attacks="apgd-ce10")
-    assert report.examples == 100
+                labels.append(names.index(name))
+    assert len(labels) == 100
+    return np.stack(images), labels
+
+
+def test_the_colour_model_withstands_an_attack(cifar_sample):
+    report = rk.evaluate(rk.models.pretrained("cifar10"), *cifar_sample, rk.Linf(8 / 255), attacks="apgd-ce10")
     assert report.clean_accuracy > 0.65
     assert report.robust_accuracy > 0.3
+
+
+def test_the_certified_colour_model_is_proved_and_no_attack_breaks_a_proof(cifar_sample):
+    classifier = rk.models.pretrained("cifar10_certified")
+    ball = rk.Linf(provenance.of(classifier).epsilon)
+    report = rk.evaluate(classifier, *cifar_sample, ball, attacks="fgsm,apgd-ce20", attack_certified=True)
+    assert ball.epsilon == 2 / 255
+    assert report.certified_accuracy > 0.45

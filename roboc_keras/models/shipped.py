@@ -11,7 +11,7 @@ FOLDER = Path(__file__).parent / "trained"
 
 
 def pretrained(name: str) -> keras.Model:
-    """The default recipe's classifier for "fashion_mnist" or "mnist" (Linf 0.3), or "cifar10" (8/255).
+    """The classifier "fashion_mnist" or "mnist" (Linf 0.3), "cifar10" (8/255) or "cifar10_certified" (2/255).
 
     Its command, seed and report are stored beside it, in `FOLDER / name`.
     """
