@@ -40,7 +40,9 @@ def test_the_readme_quotes_the_report(name, epsilon):
     )
     assert figures in README.replace("**", "")
     assert (shipped.FOLDER / name / "model.keras").stat().st_size <= 5_000_000
-    assert rk.runs.read_config(shipped.FOLDER / name)["settings"]["dataset"] == name.removesuffix("_certified")
+    assert rk.runs.read_config(shipped.FOLDER / name)["settings"]["dataset"] == name.removesuffix(
+        "_certified"
+    )
 
 
 @pytest.mark.parametrize("name", ["fashion_mnist", "mnist"])
@@ -99,7 +101,9 @@ def cifar_sample(shared_data):
 
 
 def test_the_colour_model_withstands_an_attack(cifar_sample):
-    report = rk.evaluate(rk.models.pretrained("cifar10"), *cifar_sample, rk.Linf(8 / 255), attacks="apgd-ce10")
+    report = rk.evaluate(
+        rk.models.pretrained("cifar10"), *cifar_sample, rk.Linf(8 / 255), attacks="apgd-ce10"
+    )
     assert report.clean_accuracy > 0.65
     assert report.robust_accuracy > 0.3
 
