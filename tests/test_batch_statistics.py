@@ -8,6 +8,7 @@ from keras import layers
 
 import roboc_keras as rk
 from roboc_keras.objectives import Network
+from tests.training_support import mirrored
 
 EPSILON, LABELS = 0.05, np.array([0, 1, 2, 1, 0, 2], np.int32)
 IMAGES, ATTACKED = np.random.RandomState(0).uniform(0.1, 0.9, (2, 6, 5)).astype(np.float32)
@@ -76,3 +77,21 @@ def test_the_moving_statistics_follow_the_clean_images_alone():
     mean, variance = model.get_weights()[4:6]
     np.testing.assert_allclose(mean, 0.9 * 3 + 0.1 * hidden.mean(axis=0), rtol=1e-6)
     np.testing.assert_allclose(variance, 0.9 * 9 + 0.1 * hidden.var(axis=0), rtol=1e-6)
+
+
+@pytest.mark.parametrize(("replicas", "precision"), [(2, "float32"), (1, "bfloat16")])
+def test_it_trains_on_replicas_and_in_half_precision(replicas, precision):
+    def trained(replicas, precision):
+        strategy = mirrored(replicas) if replicas > 1 else tf.distribute.get_strategy()
+        with strategy.scope():
+            objective = rk.objectives.CrossEntropy(alpha=0.3, bound_weight=1.0)
+            attack = rk.attacks.FGSM(rk.Linf(EPSILON))
+            trainer = rk.AdversarialTrainer(normalised(), objective, attack, precision=precision)
+            trainer.compile(keras.optimizers.SGD(0.01))
+        # Each replica gets the same images, and so the same statistics.
+        images, labels = np.tile(IMAGES, (replicas, 1)), np.tile(LABELS, replicas)
+        trainer.fit(images, labels, batch_size=len(labels), shuffle=False, verbose=0)
+        return np.concatenate([weight.ravel() for weight in trainer.classifier.get_weights()])
+
+    tolerance = 1e-5 if precision == "float32" else 1e-2
+    np.testing.assert_allclose(trained(replicas, precision), trained(1, "float32"), atol=tolerance)
