@@ -13,7 +13,7 @@ import numpy as np
 
 from roboc_keras.attacks import APGD, FAB, PGD, SLIDE, Attack, Square
 from roboc_keras.balls import Ball
-from roboc_keras.evaluation.allotment import Allotment
+from roboc_keras.evaluation.allotment import TRIAL_PASSES, Allotment
 from roboc_keras.evaluation.autoattack import standard
 from roboc_keras.evaluation.scoreboard import Scoreboard, margins_of
 from roboc_keras.forward import precision
@@ -48,7 +48,9 @@ def _rounds(board: Scoreboard) -> None:
         planned = sum(move.attack.passes * len(allotment.first(*move)) for move in moves)
         board.progress.expect(planned + for_all * len(board.open))
 
-    expect(later[0], for_all=first.passes + sum(move.attack.passes for move in opening))
+    # No margin has moved yet, so the allotment would take every example to need every attack.
+    trials = TRIAL_PASSES * len(later[0])
+    expect([], for_all=first.passes + sum(move.attack.passes for move in opening) + trials)
     board.attack(first)
     in_bfloat16 = _bfloat16_suits(board)
     for number, (attack, carry_on) in enumerate(opening):
