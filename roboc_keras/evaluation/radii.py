@@ -5,7 +5,6 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from roboc_keras import arrays
 from roboc_keras.attacks import Attack
 from roboc_keras.attacks.examples import Examples
 from roboc_keras.data import as_pixels
@@ -17,7 +16,6 @@ from roboc_keras.evaluation.scoreboard import Scoreboard
 from roboc_keras.files import digest
 
 NAME = "radii"
-_BATCHES_PER_CHUNK = 4
 _MASKING_SHARE = 0.01
 """If gradient-free attacks broke this share of the examples, gradients would miss the nearest breaks."""
 
@@ -51,9 +49,8 @@ def measure(board: Scoreboard, proved_below: np.ndarray) -> Radii:
     with_square = model.gradients != "own" or without_gradients >= max(3, _MASKING_SHARE * len(board.labels))
     proved, broken = np.where(board.proved, ball.epsilon, proved_below), np.zeros(len(board.labels))
     newly_broken: dict[int, np.ndarray] = {}
-    size = _BATCHES_PER_CHUNK * model.batch_size
     with board.progress.stage(NAME, len(correct), passes(model, with_square)) as advance:
-        for rows in (correct[start : start + size] for start in range(0, len(correct), size)):
+        for rows in board.chunks(correct):
             search, proved[rows] = _of_chunk(board, rows, proved[rows], with_square)
             inside = ball.contains(as_pixels(board.images[rows]), search.found).numpy()
             inside &= np.isfinite(search.distances)
@@ -61,7 +58,6 @@ def measure(board: Scoreboard, proved_below: np.ndarray) -> Radii:
             broken[rows] = np.minimum(np.float64(search.distances), np.where(inside, ball.epsilon, np.inf))
             inside &= board.unbroken[rows]
             newly_broken.update(zip(rows[inside], search.found[inside], strict=True))
-            arrays.release(board.images, board.adversarial)
             advance(len(rows))
     found = {as_pixels(board.images[row]).tobytes(): image for row, image in newly_broken.items()}
     replay = _Found(ball, found, digest(*found.values()), model.gradients != "none")

@@ -59,7 +59,7 @@ class Scoreboard:
         self.proved = np.zeros(len(labels), bool)
         self.decided_by = np.full(len(labels), -1)
         self.margins = np.empty(len(labels), np.float32)
-        for chunk in self._chunks(np.arange(len(labels))):
+        for chunk in self.chunks(np.arange(len(labels))):
             self.adversarial[chunk] = pixels = as_pixels(images[chunk])
             self.margins[chunk] = margins_of(model.logits(pixels), labels[chunk])
         self.clean_margins = self.margins.copy()
@@ -98,7 +98,7 @@ class Scoreboard:
 
     def inherit(self, smaller: "Scoreboard") -> None:
         """Start from what was found in a smaller ball of the same norm."""
-        for chunk in self._chunks(self.open):
+        for chunk in self.chunks(self.open):
             images = smaller.adversarial[chunk]
             self._keep_worst(chunk, images, self.model.logits(images))
             arrays.release(smaller.adversarial)
@@ -110,7 +110,7 @@ class Scoreboard:
         """Restore the clean image of each unbroken example. Returns the classes for `adversarial`."""
         if not self.model.random:
             # An image near the boundary could be misclassified when someone runs it in another batch.
-            for chunk in self._chunks(np.flatnonzero(self.unbroken)):
+            for chunk in self.chunks(np.flatnonzero(self.unbroken)):
                 self.adversarial[chunk] = as_pixels(self.images[chunk])
         return self.model.predict(self.adversarial)
 
@@ -242,7 +242,8 @@ class Scoreboard:
         self.unbroken[indices] &= ~wrong
         return int(wrong.sum())
 
-    def _chunks(self, indices: np.ndarray) -> Iterator[np.ndarray]:
+    def chunks(self, indices: np.ndarray) -> Iterator[np.ndarray]:
+        """`indices` a few batches at a time. Images that lie on disk leave memory after each chunk."""
         size = _BATCHES_PER_CHUNK * self.model.batch_size
         for start in range(0, len(indices), size):
             yield indices[start : start + size]
