@@ -13,6 +13,7 @@ import roboc_keras as rk
 from roboc_keras import bounds, forward
 from roboc_keras.attacks import base, compiled
 from roboc_keras.bounds import certificates
+from roboc_keras.forward import memory
 from tests.graph_support import Subclassed, chain, images
 
 tensor_float_is_on = tf.config.experimental.tensor_float_32_execution_enabled
@@ -62,6 +63,7 @@ def with_ten_bit_factors(graph_def, kind):
 
 
 def test_a_server_with_coarse_products_proves_nothing(tmp_path):
+    keras.utils.set_random_seed(0)  # Other weights may leave two logits too close to prove anything.
     model, x = chain(layers.Conv2D(3, 3, activation="relu")), images()
     file = rk.export(model, tmp_path) / "saved_model.pb"
     exported = file.read_bytes()
@@ -86,6 +88,12 @@ def test_the_batch_shrinks_as_images_and_layers_grow():
     ]
     assert sizes == [8, 2, 8, 2]
     assert forward.batch_size(Subclassed(), large) == 2
+
+
+@pytest.mark.parametrize(("side", "expected"), [(32, 64), (224, 64), (512, 16)])
+def test_large_images_leave_training_a_batch_that_batch_normalization_can_use(side, expected):
+    shape = (side, side, 3)
+    assert memory.training_batch_size(rk.models.wide_cnn(shape, width=64), shape, 64) == expected
 
 
 def test_attacks_and_certificates_take_the_batch_that_fits(monkeypatch):

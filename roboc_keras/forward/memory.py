@@ -25,16 +25,24 @@ def batch_size(classifier: keras.Model, image_shape: tuple[int, ...], most: int 
     It is `most` if that many fit, and otherwise a power of two. That is at least 2, because without AVX-512
     oneDNN convolves a lone image up to hundreds of times slower than a pair.
     """
-    fitting = max(int(_BUDGET // bytes_per_image(classifier, image_shape)), 2)
+    return _fitting(_values_of_pass(classifier, image_shape) + _IMAGE_COPIES * math.prod(image_shape), most)
+
+
+def training_batch_size(classifier: keras.Model, image_shape: tuple[int, ...], most: int) -> int:
+    """As `batch_size`, for a training step. That keeps twice as much of a pass, and little of an attack."""
+    return _fitting(2 * _values_of_pass(classifier, image_shape), most)
+
+
+def _fitting(values_per_image: int, most: int) -> int:
+    fitting = max(int(_BUDGET // (4 * values_per_image)), 2)
     return most if most <= fitting else 1 << (fitting.bit_length() - 1)
 
 
-def bytes_per_image(classifier: keras.Model, image_shape: tuple[int, ...]) -> int:
+def _values_of_pass(classifier: keras.Model, image_shape: tuple[int, ...]) -> int:
     """An estimate from above for a gradient pass, which keeps up to two copies of each layer's output."""
-    pixels = math.prod(image_shape)
-    sizes = _output_sizes(classifier, image_shape)
-    hidden = 2 * sum(sizes) + _LAYER_COPIES * max(sizes) if sizes else 2 * _HIDDEN_VALUES_PER_PIXEL * pixels
-    return 4 * (hidden + _IMAGE_COPIES * pixels)
+    if sizes := _output_sizes(classifier, image_shape):
+        return 2 * sum(sizes) + _LAYER_COPIES * max(sizes)
+    return 2 * _HIDDEN_VALUES_PER_PIXEL * math.prod(image_shape)
 
 
 def _output_sizes(classifier: keras.Model, image_shape: tuple[int, ...]) -> list[int] | None:

@@ -10,6 +10,7 @@ import numpy as np
 import tensorflow as tf
 
 from roboc_keras import adapters, calibration, data, forward, heads, inputs, provenance, recipes
+from roboc_keras.forward.memory import training_batch_size
 from roboc_keras.recipes import Settings, own_models
 from roboc_keras.recipes.assembly import build_head
 from roboc_keras.recipes.schedule import Schedule
@@ -111,19 +112,17 @@ class Job:
         settings = recipes.resolve(choices, material.dataset.image_shape, facts)
         if "batch_size" not in choices:
             classifier = material.model or recipes.build_classifier(settings, material.dataset)
-            # A training step keeps about twice as much as an attack's pass.
-            fitting = (
-                forward.batch_size(classifier, material.dataset.image_shape, 2 * settings.batch_size) // 2
-            )
-            settings = replace(settings, batch_size=max(fitting, 2))
+            fitting = training_batch_size(classifier, material.dataset.image_shape, settings.batch_size)
+            settings = replace(settings, batch_size=fitting)
         return cls(settings, material, strategy, precision)
 
     @cached_property
     def validator(self) -> Validator:
         bounded = self.trainer.objective.needs_bounds
-        # Trained at a small ε, this network owes most of its certificates to linear bounds.
-        linear_bounds = bounded and self.settings.model == "certified_cnn" and self.settings.bound_weight < 1
-        batch_size = max(self.settings.batch_size, 2)
+        # At a small ε, this recipe owes most of its certificates to linear bounds.
+        linear_bounds = bounded and self.settings.recipe == "certified" and self.settings.bound_weight < 1
+        shape = self.material.dataset.image_shape
+        batch_size = forward.batch_size(self.snapshot, shape, max(self.settings.batch_size, 2))
         return Validator(self.snapshot, self.images.validation, bounded, batch_size, linear_bounds)
 
     def check_own_model(self) -> None:
