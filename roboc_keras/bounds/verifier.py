@@ -1,5 +1,6 @@
 """Proofs beyond intervals: linear bounds with a fixed amount of work, and branching against a clock."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import keras
@@ -48,6 +49,16 @@ class Verifier:
             return not len(rivals)
         network = reduced(bounds, label, rivals)
         return network is not None and Search(network, lambda _: True, bounds.budget).proves(CASES)
+
+    def proves_each(
+        self, images: np.ndarray, labels: np.ndarray, balls: Sequence[Ball], *, optimise: bool = False
+    ) -> np.ndarray:
+        """`proves` for many examples, each with its own ball, on every core."""
+
+        def proves(row: int) -> bool:
+            return self.proves(images[row].astype(np.float32), labels[row], balls[row], optimise=optimise)
+
+        return np.fromiter(parallel.each(proves, list(range(len(balls))), ahead=16), bool)
 
     @np.errstate(all="ignore")
     def decide(self, image: np.ndarray, label: int, ball: Ball, seconds: float) -> tuple[bool, np.ndarray]:
@@ -127,13 +138,8 @@ def verify(
         verifier = Verifier(classifier, images)
     except TooLarge:
         return proved
-    radii = np.broadcast_to(ball.epsilon if epsilons is None else epsilons, len(images))
-
-    def proves(index: int) -> bool:
-        return verifier.proves(
-            images[index].astype(np.float32), labels[index], type(ball)(radii[index]), optimise=optimise
-        )
-
     left = np.flatnonzero(~proved)
-    proved[left] = list(parallel.each(proves, left.tolist(), ahead=16))
+    radii = np.broadcast_to(ball.epsilon if epsilons is None else epsilons, len(images))[left]
+    balls = [type(ball)(radius) for radius in radii]
+    proved[left] = verifier.proves_each(images[left], labels[left], balls, optimise=optimise)
     return proved

@@ -6,7 +6,6 @@ import numpy as np
 
 from roboc_keras import bounds
 from roboc_keras.balls import Ball
-from roboc_keras.bounds import parallel
 from roboc_keras.evaluation import stages
 from roboc_keras.evaluation.model_under_test import ModelUnderTest
 
@@ -35,11 +34,7 @@ def proved_radii(
         return bounds.certify(model.classifier, *examples, ball, epsilons=radii, batch_size=model.batch_size)
 
     def by_linear_bounds(rows: np.ndarray, radii: np.ndarray) -> np.ndarray:
-        def proves(trial: tuple[int, float]) -> bool:
-            row, radius = trial
-            return verifier.proves(images[row], labels[row], type(ball)(radius))
-
-        return np.array(list(parallel.each(proves, list(zip(rows, radii, strict=True)), ahead=16)), bool)
+        return verifier.proves_each(images[rows], labels[rows], [type(ball)(radius) for radius in radii])
 
     # What intervals prove spans orders of magnitude, so they bisect the logarithm.
     proved, high = np.array(known, float), np.array(ceilings, float)
