@@ -1,6 +1,6 @@
 """Proofs beyond intervals: linear bounds with a fixed amount of work, and branching against a clock."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping
 from typing import Any
 
 import keras
@@ -51,14 +51,14 @@ class Verifier:
         return network is not None and Search(network, lambda _: True, bounds.budget).proves(CASES)
 
     def proves_each(
-        self, images: np.ndarray, labels: np.ndarray, balls: Sequence[Ball], *, optimise: bool = False
+        self, images: np.ndarray, labels: np.ndarray, balls: Mapping[int, Ball], *, optimise: bool = False
     ) -> np.ndarray:
-        """`proves` for many examples, each with its own ball, on every core."""
+        """`proves` for each row that `balls` names, in its order and on every core."""
 
         def proves(row: int) -> bool:
             return self.proves(images[row].astype(np.float32), labels[row], balls[row], optimise=optimise)
 
-        return np.fromiter(parallel.each(proves, list(range(len(balls))), ahead=16), bool)
+        return np.fromiter(parallel.each(proves, list(balls), ahead=16), bool)
 
     @np.errstate(all="ignore")
     def decide(self, image: np.ndarray, label: int, ball: Ball, seconds: float) -> tuple[bool, np.ndarray]:
@@ -139,7 +139,7 @@ def verify(
     except TooLarge:
         return proved
     left = np.flatnonzero(~proved)
-    radii = np.broadcast_to(ball.epsilon if epsilons is None else epsilons, len(images))[left]
-    balls = [type(ball)(radius) for radius in radii]
-    proved[left] = verifier.proves_each(images[left], labels[left], balls, optimise=optimise)
+    radii = np.broadcast_to(ball.epsilon if epsilons is None else epsilons, len(images))
+    balls = {row: type(ball)(radii[row]) for row in left.tolist()}
+    proved[left] = verifier.proves_each(images, labels, balls, optimise=optimise)
     return proved

@@ -34,7 +34,8 @@ def proved_radii(
         return bounds.certify(model.classifier, *examples, ball, epsilons=radii, batch_size=model.batch_size)
 
     def by_linear_bounds(rows: np.ndarray, radii: np.ndarray) -> np.ndarray:
-        return verifier.proves_each(images[rows], labels[rows], [type(ball)(radius) for radius in radii])
+        balls = {row: type(ball)(radius) for row, radius in zip(rows.tolist(), radii, strict=True)}
+        return verifier.proves_each(images, labels, balls)
 
     # What intervals prove spans orders of magnitude, so they bisect the logarithm.
     proved, high = np.array(known, float), np.array(ceilings, float)
