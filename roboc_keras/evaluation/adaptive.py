@@ -7,6 +7,8 @@ are masked it goes far, and the last round is the whole of AutoAttack.
 """
 
 import dataclasses
+from collections.abc import Sequence
+from itertools import pairwise
 from typing import NamedTuple
 
 import numpy as np
@@ -44,8 +46,11 @@ def _rounds(board: Scoreboard) -> None:
     first, opening, later = APGD(ball, steps=10), _opening(ball), _later_rounds(ball)
     allotment = Allotment(board)
 
-    def expect(moves: list[Move], for_all: int = 0) -> None:
+    def expect(moves: list[Move], next_round: Sequence[Move] = (), for_all: int = 0) -> None:
         planned = sum(move.attack.passes * len(allotment.first(*move)) for move in moves)
+        planned += sum(
+            move.attack.passes * len(allotment.first_in_a_later_round(*move)) for move in next_round
+        )
         board.progress.expect(planned + for_all * len(board.open))
 
     # No margin has moved yet, so the allotment would take every example to need every attack.
@@ -58,9 +63,9 @@ def _rounds(board: Scoreboard) -> None:
         if in_bfloat16 and not carry_on and isinstance(attack, APGD | Square):
             attack = dataclasses.replace(attack, precision="bfloat16")
         allotment.attack_all(attack, carry_on)
-    for moves in later if ball.epsilon else ():
+    for moves, next_round in pairwise([*later, []]) if ball.epsilon else ():
         for number, move in enumerate(moves):
-            expect(moves[number:])
+            expect(moves[number:], next_round)
             allotment.attack_nearest(*move)
         allotment.end_round()
 

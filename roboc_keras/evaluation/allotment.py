@@ -42,7 +42,7 @@ class Allotment:
 
     def end_round(self) -> None:
         """Retire the kinds that have found too little since the last call."""
-        self._paying = {kind for kind, score in self._scores.items() if score >= WORTHWHILE}
+        self._paying = self._paying_so_far()
         self._scores.clear()
 
     def first(self, attack: Attack, carry_on: bool) -> np.ndarray:
@@ -50,12 +50,22 @@ class Allotment:
 
         Even if it is retired, it takes those that `DISTRUST` gives it, and any whose margin has never moved.
         """
+        return self._first(attack, carry_on, self._paying)
+
+    def first_in_a_later_round(self, attack: Attack, carry_on: bool) -> np.ndarray:
+        """What `first` would give if this round ended now."""
+        return self._first(attack, carry_on, self._paying_so_far())
+
+    def _paying_so_far(self) -> set[Kind]:
+        return {kind for kind, score in self._scores.items() if score >= WORTHWHILE}
+
+    def _first(self, attack: Attack, carry_on: bool, paying: set[Kind] | None) -> np.ndarray:
         queue, unmoved = _queue(self._board)
         total = len(self._board.unbroken)
         count = int(total * (self._late_breaks[_kind(attack)] / (DISTRUST * total)) ** 2)
         # Gradient steps that carry on are cheap, and finish what any other kind has begun.
-        finishes = carry_on and attack.needs_gradients and self._paying
-        if self._paying is None or _kind(attack) in self._paying or finishes:
+        finishes = carry_on and attack.needs_gradients and paying
+        if paying is None or _kind(attack) in paying or finishes:
             trial = math.ceil(TRIAL_PASSES * len(queue) / attack.passes)
             count = max(count, trial, FEWEST, self._depths.get((_kind(attack), carry_on), 0))
         return queue[: unmoved + count]
@@ -87,6 +97,7 @@ class Allotment:
             if count == len(queue) or 2 * places.max(initial=0) <= count:
                 break
             done, count = count, 2 * count
+            board.progress.expect_more(attack.passes * len(queue[done:count]))
         self._depths[_kind(attack), carry_on] = math.ceil(np.median(places)) if places.size else 0
         return places.size, int(broken.sum())
 

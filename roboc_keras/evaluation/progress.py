@@ -29,8 +29,8 @@ class Progress:
         clock: Callable[[], float] = time.perf_counter,
     ) -> None:
         self._shown, self._parts_left, self._final_passes, self._clock = shown, parts, final_passes, clock
-        self._started = self._part_started = clock()
-        self._expected = self._timed_passes = self._timed_seconds = 0.0
+        self._part_started = self._drawn_at = clock()
+        self._expected = self._timed_passes = self._timed_seconds = self._share = 0.0
         self._bar: Any = None
         self.reserved: Callable[[], float] = float
 
@@ -59,6 +59,10 @@ class Progress:
     def expect(self, passes: float) -> None:
         """About so many passes remain in this part, with those of the stage that starts next."""
         self._expected = passes
+
+    def expect_more(self, passes: float) -> None:
+        """So many passes come on top of those that were expected."""
+        self._expected += passes
 
     def finish_parts(self) -> None:
         """Only the `final_passes` remain."""
@@ -108,13 +112,13 @@ class Progress:
     def _draw(self, activity: str, more_seconds: float, is_new: bool) -> None:
         if self._bar is None:
             return
-        spent, left = self._clock() - self._started, self.seconds_left()
-        share, estimate = 0.0, ""
-        if left is not None:
+        estimate = ""
+        if (left := self.seconds_left()) is not None:
             left += more_seconds
-            share, estimate = (
-                min(spent / (spent + left), 0.99),
-                f", about {self._bar.format_interval(left)} left",
-            )
+            estimate = f", about {self._bar.format_interval(left)} left"
+            # The rest of the bar stands for the time left, so more work slows it down and never sets it back.
+            step = (now := self._clock()) - self._drawn_at
+            self._share += (1 - self._share) * step / ((step + left) or 1)
+            self._share, self._drawn_at = min(self._share, 0.99), now
         self._bar.set_description_str(f"{estimate}: {activity}", refresh=is_new and sys.stderr.isatty())
-        self._bar.update(share - self._bar.n)
+        self._bar.update(self._share - self._bar.n)

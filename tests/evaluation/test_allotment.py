@@ -1,11 +1,14 @@
 """Which examples an attack gets, on a board where the test says what each attack achieves."""
 
+from unittest.mock import Mock
+
 import numpy as np
 import pytest
 
 import roboc_keras as rk
 from roboc_keras.attacks import APGD, Square
 from roboc_keras.evaluation.allotment import FEWEST, Allotment
+from roboc_keras.evaluation.progress import Progress
 
 BALL = rk.Linf(0.1)
 SHORT, LONG = Square(BALL, 250), Square(BALL, 5000)
@@ -19,6 +22,7 @@ class Board:
         self.clean_margins = self.margins - 1
         self.unbroken = np.ones(count, bool)
         self.reachable, self.attacked = self.margins.copy(), []
+        self.progress = Mock(Progress)
 
     @property
     def open(self):
@@ -47,6 +51,7 @@ def test_an_attack_goes_on_while_it_finds(share_left):
     board.reachable[[30, 70, 100]] *= share_left
     Allotment(board).attack_nearest(SHORT, False)
     assert board.attacked == list(range(320))
+    assert sum(call.args[0] for call in board.progress.expect_more.mock_calls) == (320 - 40) * SHORT.passes
 
 
 def test_no_example_is_left_out_where_margins_do_not_predict_breaks():
@@ -93,6 +98,7 @@ def test_a_kind_goes_on_after_a_break_or_two_finds(reached, goes_on):
     allotment = Allotment(board := Board())
     board.reachable[: len(reached)] = reached
     allotment.attack_nearest(SHORT, True)
+    assert bool(len(allotment.first_in_a_later_round(LONG, False))) == goes_on
     allotment.end_round()
     assert bool(len(allotment.first(LONG, False))) == bool(len(allotment.first(APGD(BALL), True))) == goes_on
     assert not len(allotment.first(APGD(BALL), False))

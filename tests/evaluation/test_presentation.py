@@ -121,6 +121,21 @@ def test_one_bar_covers_the_whole_evaluation(bounded, capsys, monkeypatch):
     assert shares[0] == 0 and shares[-1] > 50 and "\n" not in drawn and "left: fgsm" in drawn
 
 
+def test_the_bar_slows_down_when_more_work_turns_up(capsys, monkeypatch):
+    monkeypatch.setattr("roboc_keras.evaluation.progress._SECONDS_BETWEEN_LINES", 0)
+    now = [0.0]
+    with Progress(True, clock=lambda: now[0]) as progress:
+        progress.next_part()
+        progress.expect(200)
+        for more in (0, 400, 0):
+            progress.expect_more(more)
+            with progress.stage("pgd", 10, passes=10) as advance:
+                now[0] += 10
+                advance(10)
+    drawn = re.findall(r"(\d+)%[^%]*about 00:(\d+) left: pgd 10/10", capsys.readouterr().err)
+    assert drawn == [("50", "10"), ("60", "40"), ("70", "30")]
+
+
 def test_time_reserved_for_branching_gives_way_to_its_own_pace():
     now = [0.0]
     progress = Progress(False, clock=lambda: now[0])
