@@ -43,6 +43,8 @@ def _certified(budget: Budget) -> dict[str, Row]:
     default = rk.runs.Run(budget.choices(**shared)).settings
     changes: dict[str, Row] = {
         **{f"seed {seed}": {"seed": seed} for seed in range(heads.SEEDS)},
+        "equal steps": {"sparse_steps": False, "learning_rate": 0.02},
+        "no attack": {"bound_weight": 1.0, "alpha": 1 - default.bound_weight * (1 - default.alpha)},
         "training at epsilon itself": {"epsilon_factor": 1.0},
         "Adam for the dense layer": {"muon_for_dense": False},
         "ordinary head": heads.ordinary(default),

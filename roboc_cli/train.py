@@ -51,6 +51,7 @@ def _define_flags() -> flags.FlagValues:
     number("bound_weight", "The part of the robust loss that goes to interval bounds.", 1.0)
     text("norm", "The norm of the threat: linf (the default), l2 or l1.")
     text("epsilon", "The radius of the threat, for pixels in [0, 1], such as 0.3 or 8/255.")
+    number("epsilon_factor", "Train at this many times --epsilon. Validation keeps to --epsilon.")
     count("steps", "Steps of the training attack.")
     text("step_size", "The length of each, in the units of --epsilon.")
     number("learning_rate", "The peak learning rate.")

@@ -15,9 +15,9 @@ def resolved(shape=COLOUR, images=48_000, **choices):
     )
 
 
-def test_the_bound_weight_grows_with_epsilon_until_it_needs_no_attack():
+def test_the_bound_weight_grows_with_epsilon_up_to_a_half():
     weights = [resolved(epsilon=steps / 255).bound_weight for steps in (1, 2, 4, 8, 76)]
-    assert 0 < weights[0] < weights[1] < weights[2] < weights[3] == weights[4] == 1
+    assert 0 < weights[0] < weights[1] < weights[2] < weights[3] == weights[4] == 0.5
 
 
 def test_the_network_alone_picks_its_recipe():

@@ -58,6 +58,20 @@ def test_orthogonalising_matches_a_plain_reference(seed):
     assert not muon.orthogonalised(tf.zeros((rows, columns))).numpy().any()
 
 
+@pytest.mark.parametrize("share_of_zeros", [0.5, 1.0])
+def test_sparse_steps_grow_with_the_weights_and_never_vanish(share_of_zeros):
+    random = np.random.default_rng(0)
+    start, gradient = random.normal(size=(2, 12, 4)).astype(np.float32)
+    start *= random.uniform(size=start.shape) > share_of_zeros
+    kernel = keras.Variable(start.reshape(2, 2, 3, 4))
+    optimizer = keras.optimizers.deserialize(keras.optimizers.serialize(Muon(0.1, 0.0, sparse=True)))
+    optimizer.apply([tf.constant(gradient.reshape(kernel.shape))], [kernel])
+    sizes = np.abs(start) / (np.sqrt(np.mean(start**2)) or 1)
+    steps = start - kernel.numpy().reshape(12, 4)
+    np.testing.assert_allclose(steps, 0.1 * newton_schulz(gradient) * (sizes + 0.005) ** 0.6, atol=1e-5)
+    assert steps.all()
+
+
 def test_muon_moves_kernels_and_leaves_the_rest_to_adam():
     gradients = np.random.default_rng(0).normal(size=(3, 2, 2, 3, 4)).astype(np.float32)
     kernel, bias = keras.Variable(np.ones((2, 2, 3, 4), np.float32)), keras.Variable(np.ones(5, np.float32))

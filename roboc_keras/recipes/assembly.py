@@ -101,7 +101,13 @@ def _optimizer(settings: Settings, total_steps: int) -> keras.Optimizer:
         rate = Trapezoid(
             settings.learning_rate, total_steps, min(50, total_steps // 10), round(0.7 * total_steps)
         )
-        return Muon(rate, settings.weight_decay, dense=settings.muon_for_dense)
+        return Muon(
+            rate,
+            settings.weight_decay,
+            adam_ratio=settings.adam_ratio,
+            dense=settings.muon_for_dense,
+            sparse=settings.sparse_steps,
+        )
     if settings.optimizer != "adamw":
         raise ValueError(f"`optimizer` must be muon, adamw or sgd, not {settings.optimizer!r}.")
     rate = Trapezoid(settings.learning_rate, total_steps, min(100, total_steps // 10), total_steps // 2)

@@ -94,41 +94,45 @@ WIDE_FOR_FEW_IMAGES = replace(
 )
 """The network learns a small class by heart, which undoes part of the balancing, so that is overdone."""
 
-CERTIFIED = Recipe(
+CERTIFIED_FOR_SMALL_EPSILON = Recipe(
     model="certified_cnn",
     width=certified.WIDTH,
-    alpha=0.3,
-    bound_weight=1.0,
+    alpha=0.1,
+    cross_entropy_weight=0.5,
+    bound_weight=0.03,
     natural_share=0.5,
+    bound_share=0.125,
     balance=1.0,
     steps=1,
     random_start=False,
-    epsilon_factor=1.1,
+    epsilon_factor=1.5,
     ramp=0.2,
     optimizer="muon",
     muon_for_dense=True,
     learning_rate=0.02,
-    weight_decay=0.02,
-    epochs=27,
-    whole_batches=True,
-    validations=5,
-    shift_in_sides=1 / 32,
-)
-"""For a large ε, where intervals are the whole of the proof and an attack adds nothing."""
-
-CERTIFIED_FOR_SMALL_EPSILON = replace(
-    CERTIFIED,
-    alpha=0.1,
-    cross_entropy_weight=0.5,
-    bound_weight=0.03,
-    bound_share=0.125,
-    epsilon_factor=1.5,
     weight_decay=0.05,
     epochs=32,
+    whole_batches=True,
     validations=4,
     shift_in_sides=1 / 16,
 )
 """At 2/255. The attack makes the network robust, and the bound term only keeps it easy for linear bounds."""
+
+CERTIFIED = replace(
+    CERTIFIED_FOR_SMALL_EPSILON,
+    cross_entropy_weight=1.5,
+    bound_weight=0.5,
+    bound_share=1.0,
+    epsilon_factor=1.1,
+    sparse_steps=True,
+    adam_ratio=0.25,
+    learning_rate=0.04,
+    epochs=30,
+    batch_size=256,
+    validations=5,
+    shift_in_sides=1 / 32,
+)
+"""For a large ε, where intervals are nearly the whole of the proof."""
 
 GOING_ON = Recipe(
     model="",

@@ -44,6 +44,10 @@ class Hyperparameters:
     optimizer: str
     muon_for_dense: bool = False
     """Whether Muon moves large dense layers too, and not the convolutions alone."""
+    sparse_steps: bool = False
+    """Whether Muon moves small weights less than large ones."""
+    adam_ratio: float = 0.1
+    """The rate of the weights that Muon leaves to Adam, as a part of `learning_rate`."""
     learning_rate: float
     rate_drops: tuple[float, ...] = ()
     """For SGD, the parts of training after which the rate is divided by ten."""
@@ -91,7 +95,7 @@ class Settings(Hyperparameters):
 
     def __post_init__(self) -> None:
         counts = ("epochs", "batch_size", "steps", "train_examples", "total_steps", "validations", "width")
-        for name in (*counts, "learning_rate", "scale", "minutes", "epsilon_factor"):
+        for name in (*counts, "learning_rate", "scale", "minutes", "epsilon_factor", "adam_ratio"):
             if (value := getattr(self, name)) is not None and not 0 < value < math.inf:
                 raise ValueError(f"`{name}` must be above 0, but is {value}.")
 

@@ -8,8 +8,8 @@ from roboc_keras.recipes.named import Recipe
 _TUNED_FOR_IMAGES = 48_000
 _FEW_IMAGES = 10_000
 _TUNED_FOR_EPSILON = 2 / 255
-_MOST_BESIDE_AN_ATTACK = 0.4
-"""From this bound weight on, which is from about 7/255, intervals alone do the training."""
+_MOST_FOR_SMALL_EPSILON = 0.4
+"""From this bound weight on, which is from about 7/255, the recipe for a large ε takes over."""
 _NARROWEST = 64
 _WIDTH_STEP = 32
 
@@ -23,7 +23,7 @@ def certified_recipe(images: int, epsilon: float) -> Recipe:
     """The larger ε is, the less linear bounds prove beyond intervals, and the more the bound term weighs."""
     recipe, ratio = named.CERTIFIED_FOR_SMALL_EPSILON, epsilon / _TUNED_FOR_EPSILON
     weight = recipe.bound_weight * max(ratio, ratio**2)
-    recipe = replace(recipe, bound_weight=weight) if weight < _MOST_BESIDE_AN_ATTACK else named.CERTIFIED
+    recipe = replace(recipe, bound_weight=weight) if weight < _MOST_FOR_SMALL_EPSILON else named.CERTIFIED
     if images < _FEW_IMAGES:  # The clean images give the statistics of BatchNorm, so they must not be fewer.
         bound_share = min(2 * recipe.bound_share, 1.0)
         recipe = replace(

@@ -11,6 +11,9 @@ from roboc_keras.training.optimizers import FusedAdamW
 QUINTIC = (3.4445, -4.775, 2.0315)
 ITERATIONS = 4
 _FEWEST_INPUTS = 1024
+_SPARSE_POWER = 0.6
+_SPARSE_FLOOR = 0.005
+"""In units of a kernel's root mean square. It lets a weight of zero grow again."""
 
 
 @keras.saving.register_keras_serializable("roboc_keras")
@@ -20,6 +23,9 @@ class Muon(FusedAdamW):
     All other weights get Adam at `adam_ratio` times the rate, and no decay. Keras's own `Muon` takes only
     matrices, and leaves convolutions to Adam. With `dense`, the kernels of dense layers that have 1,024
     inputs or more, such as one that reads a flattened map, are treated as the convolutions' are.
+
+    With `sparse`, a weight's step grows with its size. Intervals widen with the sum of a layer's absolute
+    weights, so under a bound term most belong at zero, and steps of equal size keep pushing them off it.
     """
 
     def __init__(
@@ -29,10 +35,11 @@ class Muon(FusedAdamW):
         momentum: float = 0.9,
         adam_ratio: float = 0.1,
         dense: bool = False,
+        sparse: bool = False,
         **kwargs: Any,
     ):
         super().__init__(learning_rate, weight_decay, **{"beta_2": 0.99, "epsilon": 1e-8} | kwargs)
-        self.momentum, self.adam_ratio, self.dense = momentum, adam_ratio, dense
+        self.momentum, self.adam_ratio, self.dense, self.sparse = momentum, adam_ratio, dense, sparse
 
     def build(self, variables: list[keras.Variable]) -> None:
         if not self.built:
@@ -46,13 +53,15 @@ class Muon(FusedAdamW):
         velocity = self.momentum * stored + gradient
         self.assign(stored, velocity)
         direction = orthogonalised(tf.reshape(gradient + self.momentum * velocity, [-1, variable.shape[-1]]))
-        self.assign_sub(
-            variable, tf.cast(learning_rate, variable.dtype) * tf.reshape(direction, variable.shape)
-        )
+        direction = tf.reshape(direction, variable.shape)
+        if self.sparse:
+            size = tf.abs(variable) * tf.math.reciprocal_no_nan(tf.sqrt(tf.reduce_mean(tf.square(variable))))
+            direction *= (size + _SPARSE_FLOOR) ** _SPARSE_POWER
+        self.assign_sub(variable, tf.cast(learning_rate, variable.dtype) * direction)
 
     def get_config(self) -> dict[str, Any]:
-        own = {"momentum": self.momentum, "adam_ratio": self.adam_ratio, "dense": self.dense}
-        return super().get_config() | own
+        own = ("momentum", "adam_ratio", "dense", "sparse")
+        return super().get_config() | {name: getattr(self, name) for name in own}
 
     def _is_kernel(self, variable: Any) -> bool:
         rank = len(variable.shape)
