@@ -30,7 +30,7 @@ class Progress:
     ) -> None:
         self._shown, self._parts_left, self._final_passes, self._clock = shown, parts, final_passes, clock
         self._part_started = self._drawn_at = clock()
-        self._expected = self._timed_passes = self._timed_seconds = self._share = 0.0
+        self._expected = self._timed_passes = self._timed_seconds = 0.0
         self._bar: Any = None
         self.reserved: Callable[[], float] = float
 
@@ -112,13 +112,13 @@ class Progress:
     def _draw(self, activity: str, more_seconds: float, is_new: bool) -> None:
         if self._bar is None:
             return
-        estimate = ""
+        share, estimate = self._bar.n, ""
         if (left := self.seconds_left()) is not None:
             left += more_seconds
             estimate = f", about {self._bar.format_interval(left)} left"
             # The rest of the bar stands for the time left, so more work slows it down and never sets it back.
             step = (now := self._clock()) - self._drawn_at
-            self._share += (1 - self._share) * step / ((step + left) or 1)
-            self._share, self._drawn_at = min(self._share, 0.99), now
+            share = min(share + (1 - share) * step / ((step + left) or 1), 0.99)
+            self._drawn_at = now
         self._bar.set_description_str(f"{estimate}: {activity}", refresh=is_new and sys.stderr.isatty())
-        self._bar.update(self._share - self._bar.n)
+        self._bar.update(share - self._bar.n)
