@@ -119,7 +119,7 @@ class Job:
     @cached_property
     def validator(self) -> Validator:
         bounded = self.trainer.objective.needs_bounds
-        # At a small ε, this recipe owes most of its certificates to linear bounds.
+        # Beside an attack, this recipe owes some of its certificates, or most, to linear bounds.
         linear_bounds = bounded and self.settings.recipe == "certified" and self.settings.bound_weight < 1
         shape = self.material.dataset.image_shape
         batch_size = forward.batch_size(self.snapshot, shape, max(self.settings.batch_size, 2))
