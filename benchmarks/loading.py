@@ -14,6 +14,7 @@ from collections.abc import Callable, Iterator
 from functools import partial
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import keras
 import numpy as np
@@ -114,8 +115,13 @@ def plain_tfds(name: str, root: Path) -> None:
 def compare(root: Path, count: int) -> None:
     def row(data: str, peer_name: str, peer: Callable[[], None], source: str | Path, **options: Any) -> None:
         load = partial(ours, source, **options)
-        first = timing.seconds(load)
-        times = timing.race({timing.OURS: load, f"`{peer_name}`": peer})
+
+        def first_load() -> None:
+            with mock.patch.dict(os.environ, ROBOC_CACHE_DIR=tempfile.mkdtemp(dir=root)):
+                load()
+
+        times = timing.race({"first": first_load, timing.OURS: load, f"`{peer_name}`": peer}, rounds=5)
+        first = times.pop("first")
         timing.row(data, times, f"{times[f'`{peer_name}`'] / first:.2f}×")
 
     timing.header("Ratio the first time, which fills our cache")

@@ -1,4 +1,4 @@
-"""What each ingredient of the fast and certified recipes is worth: runs that each leave one out."""
+"""What each ingredient of the fast recipe is worth: runs that each leave one out."""
 
 from collections.abc import Iterator
 
@@ -12,8 +12,8 @@ ATTACKS = "apgd-ce30,square1000"
 """They meet the validation split."""
 
 
-def measure(budget: Budget) -> Iterator[Row]:
-    for name, choices in (_fast(budget) | _certified(budget)).items():
+def scored(budget: Budget, runs: dict[str, Row]) -> Iterator[Row]:
+    for name, choices in runs.items():
         try:
             trained = budget.trained(**choices)
         except ArithmeticError:
@@ -25,10 +25,10 @@ def measure(budget: Budget) -> Iterator[Row]:
             }
 
 
-def _fast(budget: Budget) -> dict[str, Row]:
+def measure(budget: Budget) -> Iterator[Row]:
     default = rk.runs.Run(budget.choices()).settings
     unbounded = {"bound_weight": 0.0, "steps": default.steps, "adaptive": False}
-    return {
+    runs: dict[str, Row] = {
         "default": {},
         **{f"warm start, seed {seed}": {"seed": seed, "warm_start": True} for seed in range(heads.SEEDS)},
         "no bound term": unbounded,
@@ -36,20 +36,7 @@ def _fast(budget: Budget) -> dict[str, Row]:
         "ordinary head": heads.ordinary(default) | {"warm_start": True},
         "no ramp": {"ramp": 0.0},
     }
-
-
-def _certified(budget: Budget) -> dict[str, Row]:
-    shared = {"recipe": "certified", "width": 64, "validations": 1}
-    default = rk.runs.Run(budget.choices(**shared)).settings
-    changes: dict[str, Row] = {
-        **{f"seed {seed}": {"seed": seed} for seed in range(heads.SEEDS)},
-        "equal steps": {"sparse_steps": False, "learning_rate": 0.02},
-        "no attack": {"bound_weight": 1.0, "alpha": 1 - default.bound_weight * (1 - default.alpha)},
-        "training at epsilon itself": {"epsilon_factor": 1.0},
-        "Adam for the dense layer": {"muon_for_dense": False},
-        "ordinary head": heads.ordinary(default),
-    }
-    return {f"certified: {name}": shared | change for name, change in changes.items()}
+    return scored(budget, runs)
 
 
 def plot(figure: Figure, rows: list[Row]) -> None:

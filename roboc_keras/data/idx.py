@@ -1,13 +1,12 @@
 """MNIST and Fashion-MNIST from their original IDX files, which have the same names in both sets."""
 
-import gzip
 import math
 import warnings
-import zlib
 from collections.abc import Collection, Sequence
 from pathlib import Path
 
 import numpy as np
+from isal import igzip, isal_zlib
 
 from roboc_keras.data.dataset import Split
 from roboc_keras.data.pools import Source
@@ -70,14 +69,14 @@ def _read_array(name: str, path: Path, rank: int) -> np.ndarray:
     try:
         # Browsers unpack these files as they download them, and some keep the `.gz`.
         if content.startswith(b"\x1f\x8b"):
-            content = gzip.decompress(content)
+            content = igzip.decompress(content)
         magic, *shape = np.frombuffer(content, ">u4", 1 + rank).tolist()
         array = np.frombuffer(content, np.uint8, offset=4 + 4 * rank)
         if magic != 0x800 + rank or array.size != math.prod(shape):
             raise ValueError("its header does not describe its content")
-    except (OSError, EOFError, ValueError, zlib.error) as error:
+    except (OSError, EOFError, ValueError, isal_zlib.error) as error:
         raise ValueError(f"{path} is not a whole IDX file ({error}). Download it again.") from error
-    owner = _OWNERS.get(zlib.crc32(content))
+    owner = _OWNERS.get(isal_zlib.crc32(content))
     if owner is None:
         warnings.warn(f"{path} differs from the published {name}; using it as it is.", stacklevel=1)
     elif owner != name:
