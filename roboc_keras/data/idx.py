@@ -74,7 +74,7 @@ def _read_array(name: str, path: Path, rank: int) -> np.ndarray:
         array = np.frombuffer(content, np.uint8, offset=4 + 4 * rank)
         if magic != 0x800 + rank or array.size != math.prod(shape):
             raise ValueError("its header does not describe its content")
-    except (OSError, EOFError, ValueError, isal_zlib.error) as error:
+    except (OSError, EOFError, ValueError, isal_zlib.error) as error:  # type: ignore[misc]
         raise ValueError(f"{path} is not a whole IDX file ({error}). Download it again.") from error
     owner = _OWNERS.get(isal_zlib.crc32(content))
     if owner is None:
