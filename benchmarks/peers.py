@@ -19,7 +19,7 @@ def torch_twin(model: keras.Model) -> nn.Module:
     for modules, inputs in zip(twin.stages, twin.inputs, strict=True):
         before = twin.stages[inputs[0] - 1] if len(inputs) == 1 and inputs[0] else []
         match [*list(before)[-1:], *modules]:
-            case [*_, nn.PReLU() as prelu] if modules and prelu.weight.numel() == 1:
+            case [*_, nn.PReLU() as prelu] if modules and prelu.weight.numel() == 1 and prelu.weight >= 0:
                 modules[0] = nn.LeakyReLU(prelu.weight.item(), inplace=True)
             case [nn.Conv2d() as convolution, nn.BatchNorm2d() as norm]:
                 before[-1], modules[0] = fuse_conv_bn_eval(convolution, norm), nn.Identity()
