@@ -87,17 +87,20 @@ class Allotment:
         """Returns the number of finds, and how many of them are breaks."""
         board = self._board
         queue, _ = _queue(board)
-        before, done = board.margins[queue], 0
+        before, done, expected = board.margins[queue], 0, count
         while True:
             # A handful of examples take hardly less time than twice as many, so none are left over.
             count = len(queue) if len(queue) <= count + FEWEST else count
             board.attack(attack, board.open_among(np.sort(queue[done:count])), carry_on=carry_on)
             after, broken = board.margins[queue], ~board.unbroken[queue]
             places = 1 + np.flatnonzero(broken | ((after > before) & (after >= before / 2)))
-            if count == len(queue) or 2 * places.max(initial=0) <= count:
+            late_finds = np.count_nonzero(2 * places > count)
+            if count == len(queue) or not late_finds:
                 break
             done, count = count, 2 * count
-            board.progress.expect_more(attack.passes * len(queue[done:count]))
+            # Each doubling finds about half as much as the last, so many finds mean that more will follow.
+            earlier, expected = expected, min(late_finds * count, len(queue))
+            board.progress.expect_more(attack.passes * (expected - earlier))
         self._depths[_kind(attack), carry_on] = math.ceil(np.median(places)) if places.size else 0
         return places.size, int(broken.sum())
 

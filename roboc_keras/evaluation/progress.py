@@ -61,8 +61,8 @@ class Progress:
         self._expected = passes
 
     def expect_more(self, passes: float) -> None:
-        """So many passes come on top of those that were expected."""
-        self._expected += passes
+        """So many passes, which may be negative, come on top of those that were expected."""
+        self._expected = max(self._expected + passes, 0)
 
     def finish_parts(self) -> None:
         """Only the `final_passes` remain."""

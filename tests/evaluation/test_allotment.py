@@ -54,6 +54,17 @@ def test_an_attack_goes_on_while_it_finds(share_left):
     assert sum(call.args[0] for call in board.progress.expect_more.mock_calls) == (320 - 40) * SHORT.passes
 
 
+def test_many_finds_put_the_later_doublings_into_the_time_left_at_once():
+    board = Board()
+    board.reachable[[5, 24, 28, 32, 36, 70]] = 1
+    Allotment(board).attack_nearest(SHORT, False)
+    assert board.attacked == list(range(160))
+    announced = 40 + np.cumsum(
+        [call.args[0] / SHORT.passes for call in board.progress.expect_more.mock_calls]
+    )
+    assert list(announced) == [320, 160]
+
+
 def test_no_example_is_left_out_where_margins_do_not_predict_breaks():
     allotment = Allotment(board := Board())
     for attack, first in ((SHORT, 0), (LONG, 7)):
