@@ -58,5 +58,9 @@ def fair_clock(flags: argparse.Namespace) -> Callable[[], float]:
     return time.process_time
 
 
+def correct(model: keras.Model, images: np.ndarray, labels: np.ndarray) -> np.ndarray:
+    return model.predict(images, verbose=0).argmax(axis=1) == labels
+
+
 def accuracy(model: keras.Model, images: np.ndarray, labels: np.ndarray) -> float:
-    return float(np.mean(model.predict(images, verbose=0).argmax(axis=1) == labels))
+    return float(correct(model, images, labels).mean())

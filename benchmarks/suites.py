@@ -56,7 +56,7 @@ def main() -> None:
     shared, started = slice(flags.peer_examples), clock()
     adversarial = peer(classifier, images[shared], labels[shared], ball, flags)
     peer_seconds = clock() - started
-    peer_accuracy = subject.accuracy(classifier, adversarial, labels[shared])
+    peer_robust = subject.correct(classifier, adversarial, labels[shared])
 
     certified = "none" if report.certified_accuracy is None else f"{report.certified_accuracy:.2%}"
     print(f"\n{len(labels)} images, {ball}: clean {report.clean_accuracy:.2%}, certified {certified}.")
@@ -70,11 +70,12 @@ def main() -> None:
             f"those. Its time below is an estimate: all images hold {factor:.2f} times as many robust ones.\n"
         )
         peer_seconds *= factor
-    rows = [["pyautoattack", f"{peer_accuracy:.2%}", "", f"{peer_seconds:.1f}", ""]]
+    rows = [["pyautoattack", f"{peer_robust.mean():.2%}", "", "", f"{peer_seconds:.1f}", ""]]
     for name, (robust, seconds) in results.items():
-        gap, ratio = 100 * (robust[shared].mean() - peer_accuracy), peer_seconds / seconds
-        rows.append([name, f"{robust.mean():.2%}", f"{gap:+.2f}", f"{seconds:.1f}", f"{ratio:.1f}×"])
-    columns = ["Suite", "Robust accuracy", "Points above the peer", "Seconds", "Times sooner"]
+        gap, ratio = 100 * (robust[shared].mean() - peer_robust.mean()), peer_seconds / seconds
+        missed = str(np.sum(robust[shared] & ~peer_robust))
+        rows.append([name, f"{robust.mean():.2%}", f"{gap:+.2f}", missed, f"{seconds:.1f}", f"{ratio:.1f}×"])
+    columns = ["Suite", "Robust", "Points above the peer", "Only the peer breaks", "Seconds", "Times sooner"]
     print(tabulate(rows, columns, "github", disable_numparse=True))
 
 
