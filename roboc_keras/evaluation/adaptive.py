@@ -3,7 +3,7 @@
 AutoAttack spends almost all of its time on examples whose margins never come near 0. Here only the first,
 short attacks take every example. Each later one starts with the examples nearest to a break, and goes on for
 as long as it keeps finding something (see `allotment`). With useful gradients that ends soon. Where gradients
-are masked it goes far, and the last round is the whole of AutoAttack.
+are masked it goes far, and the last round, which may be repeated, is the whole of AutoAttack.
 """
 
 import dataclasses
@@ -30,6 +30,11 @@ class Move(NamedTuple):
 
 _ROUNDING_SHARE = 0.05
 """bfloat16 is used if it moves no margin by more than this share of what an attack typically gains."""
+_REPEAT_SHARE = 0.1
+"""The last round runs again, from new random starts, while it breaks this share of the open examples.
+
+Breaks that come so late are largely luck, so a single run leaves many examples that the next would break.
+"""
 
 
 def default(board: Scoreboard) -> None:
@@ -63,11 +68,22 @@ def _rounds(board: Scoreboard) -> None:
         if in_bfloat16 and not carry_on and isinstance(attack, APGD | Square):
             attack = dataclasses.replace(attack, precision="bfloat16")
         allotment.attack_all(attack, carry_on)
-    for moves, next_round in pairwise([*later, []]) if ball.epsilon else ():
+    if not ball.epsilon:
+        return
+
+    def play(moves: list[Move], next_round: Sequence[Move] = ()) -> float:
+        """Returns the share of the open examples that the round broke."""
+        examples = board.open
         for number, move in enumerate(moves):
             expect(moves[number:], next_round)
             allotment.attack_nearest(*move)
         allotment.end_round()
+        return np.count_nonzero(~board.unbroken[examples]) / max(len(examples), 1)
+
+    for moves, next_round in pairwise(later):
+        play(moves, next_round)
+    while play(later[-1]) >= _REPEAT_SHARE:
+        pass
 
 
 def _opening(ball: Ball) -> list[Move]:
