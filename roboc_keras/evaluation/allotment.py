@@ -39,6 +39,9 @@ class Allotment:
         self._scores: Counter[Kind] = Counter()
         self._late_breaks: Counter[Kind] = Counter()
         self._paying: set[Kind] | None = None
+        for attack, result in board.attacks:  # Those of another suite, on the same board.
+            if not attack.needs_gradients:
+                self._late_breaks[_kind(attack)] += result.broken
 
     def end_round(self) -> None:
         """Retire the kinds that have found too little since the last call."""

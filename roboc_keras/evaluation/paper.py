@@ -42,6 +42,7 @@ def _columns_of(board: Scoreboard, grey: bool) -> Iterator[Column]:
         yield column("square", suite_accuracy)
     elif board.ball.name != "l1":
         yield column("autoattack", suite_accuracy)
+        default(board)  # Where gradients are masked, it breaks examples that AutoAttack has left.
     board.finish_proofs()
     yield column("worst case", board.unbroken.mean())
 

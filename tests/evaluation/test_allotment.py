@@ -22,7 +22,7 @@ class Board:
         self.clean_margins = self.margins - 1
         self.unbroken = np.ones(count, bool)
         self.reachable, self.attacked = self.margins.copy(), []
-        self.progress = Mock(Progress)
+        self.progress, self.attacks = Mock(Progress), []
 
     @property
     def open(self):
@@ -90,6 +90,14 @@ def test_many_breaks_by_square_buy_it_examples_even_after_a_round_without_any(br
         allotment.attack_all(attack, False)
         allotment.end_round()
         assert len(allotment.first(attack, False)) == expected
+
+
+def test_what_square_broke_in_an_earlier_suite_counts_too():
+    board = Board()
+    board.attacks = [(LONG, Mock(broken=50)), (APGD(BALL), Mock(broken=500))]
+    allotment = Allotment(board)
+    allotment.end_round()
+    assert [len(allotment.first(attack, False)) for attack in (SHORT, APGD(BALL))] == [250, 0]
 
 
 def test_examples_whose_margins_never_moved_are_always_attacked():
