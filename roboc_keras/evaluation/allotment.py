@@ -97,7 +97,7 @@ class Allotment:
             board.attack(attack, board.open_among(np.sort(queue[done:count])), carry_on=carry_on)
             after, broken = board.margins[queue], ~board.unbroken[queue]
             places = 1 + np.flatnonzero(broken | ((after > before) & (after >= before / 2)))
-            late_finds = np.count_nonzero(2 * places > count)
+            late_finds = int(np.count_nonzero(2 * places > count))
             if count == len(queue) or not late_finds:
                 break
             done, count = count, 2 * count
