@@ -9,6 +9,7 @@ import roboc_keras as rk
 from experiments import methods, study
 from experiments.study import Budget, Row
 from roboc_keras import threats
+from roboc_keras.evaluation.comparison import compare
 
 
 def measure(budget: Budget) -> Iterator[Row]:
@@ -17,17 +18,16 @@ def measure(budget: Budget) -> Iterator[Row]:
         trained = budget.trained(**choices)
         for norm in ("linf", "l2", "l1"):
             ball = rk.balls.named(norm, threats.default_epsilon(norm, test.images.shape[1:]))
-            default, reference = (
-                np.isin(trained.score(test, ball, attacks=suite).verdicts, ("open", "proved"))
-                for suite in ("default", "autoattack")
-            )
+            reference = trained.score(test, ball, attacks="autoattack")
+            differences = compare(trained.score(test, ball), reference, "autoattack").differences
+            robust = next(difference for difference in differences if difference.name == "robust")
             yield {
                 "method": name,
                 "norm": norm,
-                "default": study.percent(default.mean()),
-                "autoattack": study.percent(reference.mean()),
-                "only default breaks": int(np.sum(reference & ~default)),
-                "only autoattack breaks": int(np.sum(default & ~reference)),
+                "default": study.percent(robust.accuracy),
+                "autoattack": study.percent(robust.other_accuracy),
+                "only default breaks": robust.losses,
+                "only autoattack breaks": robust.wins,
             }
 
 
