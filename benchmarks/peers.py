@@ -44,7 +44,7 @@ class TorchCopy(nn.Module):
         self.memory_format = torch.contiguous_format
         self.eval()
 
-    def channels_last(self) -> "TorchCopy":
+    def channels_last(self) -> TorchCopy:
         self.memory_format = torch.channels_last
         return self.to(memory_format=self.memory_format)
 

@@ -64,7 +64,7 @@ class ModelWithData:
         chosen = data.subset(dataclasses.replace(self.dataset, test=labels_alone), count)
         return dataclasses.replace(self, rows=self.rows[chosen])
 
-    def shared_with(self, other: "ModelWithData") -> Self:
+    def shared_with(self, other: ModelWithData) -> Self:
         """With those images of `other`, in its order, that this model has too. Neither trained on them."""
         own = dict(zip(self._identities(), self.rows, strict=True))
         rows = np.array([own[image] for image in other._identities() if image in own])

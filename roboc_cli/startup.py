@@ -58,7 +58,7 @@ def fraction(text: str, flag: str) -> float:
     numerator, slash, denominator = text.partition("/")
     try:
         value = float(numerator) / (float(denominator) if slash else 1)
-    except (ValueError, ZeroDivisionError):
+    except ValueError, ZeroDivisionError:
         value = math.nan
     if not 0 <= value < math.inf:
         raise ValueError(f"--{flag} must be a number of at least 0, such as 0.3 or 8/255, not {text!r}.")

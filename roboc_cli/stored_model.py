@@ -51,7 +51,7 @@ class StoredModel:
                 record = dataclasses.replace(record, norm=settings["norm"], epsilon=settings["epsilon"])
             if config and not isinstance(settings["dataset"], str):
                 raise ValueError
-        except (KeyError, TypeError, ValueError):
+        except KeyError, TypeError, ValueError:
             raise ValueError(
                 f"The config.json of {name} is damaged: it does not state its dataset, norm and epsilon."
             ) from None
@@ -76,7 +76,7 @@ class StoredModel:
         height, width, channels = layouts.image_shape_of(self.model) or (None,) * 3
         return (*(self.flags.image_size or (height, width)), channels)[:3]
 
-    def adapted(self, shape: tuple[int, ...], surrogate: "StoredModel | None" = None) -> keras.Model:
+    def adapted(self, shape: tuple[int, ...], surrogate: StoredModel | None = None) -> keras.Model:
         try:
             return adapters.adapt(self.model, shape, self.flags.preprocess, surrogate and surrogate.model)
         except ValueError as error:

@@ -9,15 +9,13 @@ import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 import filelock
 import msgspec
 import numpy as np
 
 from roboc_keras import arrays
-
-T = TypeVar("T")
 
 
 def digest(*parts: object) -> str:
@@ -68,7 +66,7 @@ def write_json(path: Path, content: Any) -> None:
         partial.write_text(text, encoding="utf-8", errors="backslashreplace")
 
 
-def read_json(path: Path, newest_format: int, parse: Callable[[dict[str, Any]], T]) -> T:
+def read_json[T](path: Path, newest_format: int, parse: Callable[[dict[str, Any]], T]) -> T:
     """What `parse` makes of a JSON object with a `format_version`. Raises ValueError if it cannot."""
     try:
         content = json.loads(path.read_bytes())
@@ -80,7 +78,7 @@ def read_json(path: Path, newest_format: int, parse: Callable[[dict[str, Any]], 
     raise ValueError(f"{path} has format version {version}. Upgrade roboc_keras to open it.")
 
 
-def typed(content: Any, kind: type[T]) -> T:
+def typed[T](content: Any, kind: type[T]) -> T:
     """Parsed JSON as `kind`, such as a dataclass. Raises ValueError on a wrong type or field."""
     try:
         value = msgspec.convert(content, kind)

@@ -44,7 +44,7 @@ class CompactnessLoss(keras.losses.Loss):
         }
 
     @classmethod
-    def from_config(cls, config: dict[str, Any]) -> "CompactnessLoss":
+    def from_config(cls, config: dict[str, Any]) -> CompactnessLoss:
         head = keras.saving.deserialize_keras_object(config["head"])
         kernel = np.frombuffer(base64.b64decode(config["kernel"]), "<f4")
         head.kernel.assign(kernel.reshape(-1, head.units).astype(head.dtype))

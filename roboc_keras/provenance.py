@@ -14,7 +14,7 @@ from roboc_keras.internals.keras import Functional as KerasFunctional
 FORMAT_VERSION = 1
 
 # Not an attribute of the model, because Keras would wrap the record's containers and walk them when saving.
-_RECORDS: weakref.WeakKeyDictionary[keras.Model, "Provenance"] = weakref.WeakKeyDictionary()
+_RECORDS: weakref.WeakKeyDictionary[keras.Model, Provenance] = weakref.WeakKeyDictionary()
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

@@ -45,7 +45,7 @@ class _Parts:
     surrogate: keras.Model | None
     fit: _Fit | None = None
     fitted_surrogate: keras.Model | None = None
-    by_shape: dict[Shape, "Bridge"] = dataclasses.field(default_factory=dict)
+    by_shape: dict[Shape, Bridge] = dataclasses.field(default_factory=dict)
 
 
 class Bridge(keras.Model):
@@ -92,7 +92,7 @@ class Bridge(keras.Model):
 
     def adapted(
         self, shape: Shape | None, preprocess: Preprocess | None = None, surrogate: keras.Model | None = None
-    ) -> "Bridge":
+    ) -> Bridge:
         """A bridge to the same model for images of this shape. Other arguments replace this one's."""
         parts, is_same = self._parts, preprocess is None and surrogate is None
         shape = None if shape is None or None in shape else tuple(shape)

@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from typing import Any, ClassVar, NamedTuple, TypeVar
+from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 import tensorflow as tf
@@ -188,9 +188,6 @@ class _StateL1(NamedTuple):
     """How many pixels of `best` differed from the clean image at the last checkpoint."""
 
 
-_AnyState = TypeVar("_AnyState", _State, _StateL1)
-
-
 def _step(
     logits_of: LogitsOf,
     examples: Examples,
@@ -262,7 +259,9 @@ def _step_l1(
     return state._replace(candidate=candidate, step_size=step_size, changed=changed), success
 
 
-def _with_best(state: _AnyState, value: tf.Tensor, gradient: tf.Tensor, success: tf.Tensor) -> _AnyState:
+def _with_best[AnyState: (_State, _StateL1)](
+    state: AnyState, value: tf.Tensor, gradient: tf.Tensor, success: tf.Tensor
+) -> AnyState:
     better = (value > state.best_loss) | success
     return state._replace(
         best=select(better, state.candidate, state.best),

@@ -165,7 +165,7 @@ def _within(offsets: tf.Tensor, side: tf.Tensor) -> tf.Tensor:
 
 def _window(offsets: Pair, sides: Pair, values: tf.Tensor) -> tf.Tensor:
     """Images that hold `values`, `(batch, channels)`, inside the window and zero elsewhere."""
-    down, across = map(_within, offsets, sides)
+    down, across = map(_within, offsets, sides, strict=True)
     height, width, channels = down.shape[1], across.shape[1], values.shape[1]
     line = tf.reshape(across[:, :, None] * values[:, None, :], (-1, 1, width * channels))
     return tf.reshape(down[:, :, None] * line, (-1, height, width, channels))

@@ -4,14 +4,10 @@ import collections
 import threading
 from collections.abc import Callable, Generator, Sequence
 from concurrent.futures import CancelledError, Future, ThreadPoolExecutor
-from typing import TypeVar
 
 import threadpoolctl
 
 from roboc_keras.adapters.runtime import usable_cores
-
-Item = TypeVar("Item")
-Result = TypeVar("Result")
 
 _worker = threading.local()
 
@@ -20,9 +16,9 @@ def workers(items: int) -> int:
     return max(min(usable_cores(), items), 1)
 
 
-def each(
+def each[Item, Result](
     function: Callable[[Item], Result], items: Sequence[Item], ahead: int = 1
-) -> Generator[Result, None, None]:
+) -> Generator[Result]:
     """The results, in order. Each worker has up to `ahead` items in hand. Closing this abandons them."""
     count = workers(len(items))
     if count == 1 or hasattr(_worker, "abandoned"):

@@ -4,7 +4,6 @@ import itertools
 import os
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from typing import TypeVar
 
 import numpy as np
 
@@ -14,10 +13,9 @@ from roboc_keras.data.shapes import chunk_rows
 _MOST_THREADS = 8
 _MOST_FILES = 256
 _SMALL_FILE_BYTES = 4096
-Result = TypeVar("Result")
 
 
-def each(function: Callable[[Encoded], Result], files: Iterable[Encoded]) -> Iterator[Result]:
+def each[Result](function: Callable[[Encoded], Result], files: Iterable[Encoded]) -> Iterator[Result]:
     for _, results in _mapped(function, files, _MOST_FILES):
         yield from results
 
@@ -43,7 +41,7 @@ def sliced(array: np.ndarray, rows: int) -> Iterator[np.ndarray]:
     return (array[start : start + rows] for start in range(0, len(array), rows))
 
 
-def _mapped(
+def _mapped[Result](
     function: Callable[[Encoded], Result], files: Iterable[Encoded], rows: int
 ) -> Iterator[tuple[list[Encoded], list[Result]]]:
     remaining = iter(files)

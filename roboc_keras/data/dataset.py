@@ -96,7 +96,7 @@ class Dataset:
         ]
         return "\n  ".join(lines)
 
-    def matched_to(self, class_names: Sequence[str] | None, classes: int) -> "Dataset":
+    def matched_to(self, class_names: Sequence[str] | None, classes: int) -> Dataset:
         """The same images, with labels renumbered for a model of these names (or None) and outputs."""
         used = np.unique(np.concatenate([split.labels for split in self.splits.values()])).tolist()
         table = np.arange(self.classes)

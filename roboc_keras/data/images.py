@@ -95,7 +95,7 @@ def key(encoded: Encoded) -> int:
                 return file_key(content)
             image, deep = _stored(image, content)
             return pixel_key(_values(image) if deep is None else deep)
-    except (ValueError, OSError, RuntimeError, EOFError, zipfile.BadZipFile, zlib.error):
+    except ValueError, OSError, RuntimeError, EOFError, zipfile.BadZipFile, zlib.error:
         return 0
 
 

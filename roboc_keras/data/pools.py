@@ -99,13 +99,13 @@ class Source:
         classes: int,
         class_names: Sequence[str] | None,
         named: bool = False,
-    ) -> "Source":
+    ) -> Source:
         return cls(
             name, {split: partial(pools.__getitem__, split) for split in pools}, classes, class_names, named
         )
 
     @classmethod
-    def in_memory(cls, name: str, splits: Mapping[str, Split], class_names: Sequence[str]) -> "Source":
+    def in_memory(cls, name: str, splits: Mapping[str, Split], class_names: Sequence[str]) -> Source:
         """A named set that was read whole."""
         pools = {split: MemoryPool((name, split), data) for split, data in splits.items()}
         return cls.opened(name, pools, len(class_names), class_names, named=True)

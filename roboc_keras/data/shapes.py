@@ -25,7 +25,7 @@ class Request:
     channels: int | None = None
 
     @classmethod
-    def of(cls, image_size: Any, channels: Any) -> "Request":
+    def of(cls, image_size: Any, channels: Any) -> Request:
         if channels is not None and not _is_count(channels):
             raise ValueError(f"channels must be a whole number such as 1 or 3, not {channels!r}.")
         sides = [image_size] * 2 if np.ndim(image_size) == 0 else list(image_size)

@@ -29,7 +29,7 @@ class Part:
     signs: bytes
 
     @classmethod
-    def of(cls, split: str, held_back: str | None, keys: np.ndarray) -> "Part":
+    def of(cls, split: str, held_back: str | None, keys: np.ndarray) -> Part:
         keys = np.unique(keys)
         width = 8 * int(np.clip(len(keys) // 4, _FEWEST_BYTES, _MOST_BYTES))
         counters = sum(np.bincount(places, votes, width) for places, votes in _votes(keys, width))
@@ -50,7 +50,7 @@ class Sketch:
     max_value: float | None = None
 
     @classmethod
-    def from_json(cls, stored: Mapping[str, Any]) -> "Sketch":
+    def from_json(cls, stored: Mapping[str, Any]) -> Sketch:
         try:
             if stored["version"] != _VERSION:
                 raise ValueError(f"version {stored['version']} needs a newer roboc_keras")

@@ -33,7 +33,7 @@ class Folder(ABC):
 
     @property
     @abstractmethod
-    def folders(self) -> dict[str, "Folder"]: ...
+    def folders(self) -> dict[str, Folder]: ...
 
     @property
     @abstractmethod
@@ -120,7 +120,7 @@ class ZipFolder(Folder):
         self._files: list[str] = []
 
     @classmethod
-    def of(cls, path: Path) -> "ZipFolder":
+    def of(cls, path: Path) -> ZipFolder:
         root = cls(path, opened_zip(path), {})
         for member in root._archive.infolist():
             *parents, name = parts = _member_name(member).replace("\\", "/").split("/")

@@ -39,7 +39,7 @@ class Report(Results):
     def __repr__(self) -> str:
         return table.render(self)
 
-    def compared_with(self, other: Results, name: str = "the other model") -> "Report":
+    def compared_with(self, other: Results, name: str = "the other model") -> Report:
         """This report with a `comparison` to that of another model, on the same examples in order."""
         return dataclasses.replace(self, comparison=comparison.compare(self, other, name))
 
@@ -71,7 +71,7 @@ class Report(Results):
         write_json(folder / "report.json", self.to_dict())
 
     @classmethod
-    def load(cls, folder: str | Path) -> "Report":
+    def load(cls, folder: str | Path) -> Report:
         """A saved report. It has no `samples`: only the saved page keeps their clean images."""
         folder = Path(folder).expanduser()
 

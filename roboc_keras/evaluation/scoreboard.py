@@ -96,7 +96,7 @@ class Scoreboard:
         self._run_proofs(len(self.attacks))
         return wrong
 
-    def inherit(self, smaller: "Scoreboard") -> None:
+    def inherit(self, smaller: Scoreboard) -> None:
         """Start from what was found in a smaller ball of the same norm."""
         for chunk in self.chunks(self.open):
             images = smaller.adversarial[chunk]
@@ -164,7 +164,7 @@ class Scoreboard:
 
     def _entries(
         self, stage: Stage, indices: np.ndarray, carry_on: bool, pace: Pace
-    ) -> Generator[tuple[np.ndarray, Entry], None, None]:
+    ) -> Generator[tuple[np.ndarray, Entry]]:
         size = pace.per_thread or _BATCHES_PER_CHUNK * self.model.batch_size
         chunks = [indices[start : start + size] for start in range(0, len(indices), size)]
         threads = parallel.workers(len(chunks)) if pace.per_thread else 1

@@ -95,7 +95,7 @@ class TappedEncoder(keras.Model):
         return {"name": self.name, "classifier": keras.saving.serialize_keras_object(self.classifier)}
 
     @classmethod
-    def from_config(cls, config: dict[str, Any]) -> "TappedEncoder":
+    def from_config(cls, config: dict[str, Any]) -> TappedEncoder:
         return cls(keras.saving.deserialize_keras_object(config["classifier"]), name=config["name"])
 
 

@@ -72,7 +72,7 @@ def _checked_range(pair: Any) -> tuple[float, float]:
         low, high = np.asarray(pair, float).tolist()
         if -np.inf < low < high < np.inf:
             return low, high
-    except (TypeError, ValueError):
+    except TypeError, ValueError:
         pass
     raise ValueError(
         '`preprocess` must be a range such as (-1, 1), "imagenet", "caffe", "mean=0.5,std=0.25", or a '

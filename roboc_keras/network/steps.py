@@ -2,11 +2,9 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import Any
 
 from roboc_keras.network.operations import Operation
-
-Value = TypeVar("Value")
 
 Rules = Mapping[type, Callable[..., Any]]
 """An interpreter's table. The rule for a base class serves each operation that has none of its own."""
@@ -29,7 +27,7 @@ def rule_for(rules: Rules, operation: Operation) -> Any:
     return next((rules[kind] for kind in type(operation).__mro__ if kind in rules), None)
 
 
-def interpret(steps: list[Step], first: Value, apply: Callable[..., Value]) -> Value:
+def interpret[Value](steps: list[Step], first: Value, apply: Callable[..., Value]) -> Value:
     """The last value, where value 0 is `first` and each step gives `apply(operation, *its inputs)`.
 
     A value is dropped after its last use, so that eager execution frees its memory.

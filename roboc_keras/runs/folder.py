@@ -28,7 +28,7 @@ class RunFolder:
         """The config of the unfinished run here, if it has these choices, wherever its images lay."""
         try:
             stored = read_resumable(self.path)
-        except (ValueError, OSError):  # `claim` explains it.
+        except ValueError, OSError:  # `claim` explains it.
             return None
         before, now = (
             {name: value for name, value in each.items() if name not in _PLACES}

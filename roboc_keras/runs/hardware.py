@@ -44,7 +44,7 @@ def _check_cluster_description() -> None:
     try:
         description = json.loads(os.environ["TF_CONFIG"])
         description["cluster"][description["task"]["type"]][description["task"]["index"]]
-    except (LookupError, TypeError, ValueError):
+    except LookupError, TypeError, ValueError:
         raise ValueError(
             "The multi_worker strategy needs the environment variable TF_CONFIG, such as "
             '{"cluster": {"worker": ["host1:2222", "host2:2222"]}, "task": {"type": "worker", "index": 0}}.'

@@ -99,7 +99,7 @@ def test_numbered_folders_are_in_numeric_order_except_for_runs_without_a_sketch(
 def test_a_class_folder_named_in_latin_1_has_a_name_that_can_be_stored(tmp_path):
     try:
         class_folders(tmp_path / "data/train", {os.fsdecode(b"caf\xe9"): 50, "tea": 60})
-    except (OSError, UnicodeError):
+    except OSError, UnicodeError:
         pytest.skip("this file system allows only Unicode names")
     assert load(tmp_path / "data").class_names == ("café", "tea")
 

@@ -39,7 +39,7 @@ class Cases:
     known: np.ndarray
 
     @classmethod
-    def whole(cls, network: Reduced, count: int) -> "Cases":
+    def whole(cls, network: Reduced, count: int) -> Cases:
         """The whole region, `count` times."""
         lower, upper = network.lower[None], network.upper[None]
         lines = network.lines(lower, upper)
@@ -53,17 +53,17 @@ class Cases:
         return first[np.zeros(count, int)]
 
     @classmethod
-    def joined(cls, parts: list["Cases"]) -> "Cases":
+    def joined(cls, parts: list[Cases]) -> Cases:
         return cls(*(np.vstack([getattr(part, field.name) for part in parts]) for field in fields(cls)))
 
     def __len__(self) -> int:
         return len(self.lower)
 
-    def __setitem__(self, rows: np.ndarray, other: "Cases") -> None:
+    def __setitem__(self, rows: np.ndarray, other: Cases) -> None:
         for field in fields(self):
             getattr(self, field.name)[rows] = getattr(other, field.name)
 
-    def __getitem__(self, kept: Any) -> "Cases":
+    def __getitem__(self, kept: Any) -> Cases:
         return Cases(*(getattr(self, field.name)[kept] for field in fields(self)))
 
 
@@ -84,12 +84,12 @@ class Solution(NamedTuple):
     inputs: np.ndarray
     corner: np.ndarray
 
-    def update(self, rows: np.ndarray, other: "Solution") -> None:
+    def update(self, rows: np.ndarray, other: Solution) -> None:
         """Overwrite these rows."""
         for own, new in zip(self, other, strict=True):
             cast(Any, own)[rows] = new
 
-    def only(self, kept: Any) -> "Solution":
+    def only(self, kept: Any) -> Solution:
         return Solution._make(field[kept] for field in self)
 
 

@@ -40,7 +40,7 @@ class Kink:
     def __call__(self, z: np.ndarray) -> np.ndarray:
         return np.maximum(z, 0) + self.slope * np.minimum(z, 0) if self.slope.any() else np.maximum(z, 0)
 
-    def of_units(self, units: np.ndarray) -> "Kink":
+    def of_units(self, units: np.ndarray) -> Kink:
         """The function of the units with these flat indices."""
         return Kink(self.slope.ravel()[units]) if self.slope.ndim else self
 
@@ -123,7 +123,7 @@ class Curve:
     def __call__(self, z: np.ndarray) -> np.ndarray:
         return apply(self.operation, tf.constant(z.astype(np.float32))).numpy().astype(z.dtype)
 
-    def of_units(self, units: np.ndarray) -> "Curve":
+    def of_units(self, units: np.ndarray) -> Curve:
         return self
 
     def image(self, lower: np.ndarray, upper: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

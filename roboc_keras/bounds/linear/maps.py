@@ -39,7 +39,7 @@ class Map(abc.ABC):
         return 1
 
     @cached_property
-    def absolute(self) -> "Map":
+    def absolute(self) -> Map:
         return replace(self, kernel=abs(self.kernel))
 
 
@@ -69,7 +69,7 @@ class Sparse(Map):
     """The kernel is a sparse matrix from the flattened source to the flattened target."""
 
     @classmethod
-    def copying(cls, origins: np.ndarray, source: Shape) -> "Sparse":
+    def copying(cls, origins: np.ndarray, source: Shape) -> Sparse:
         """Each result is the input at its flat index in `origins`, or zero if that is negative."""
         (results,) = np.nonzero(origins.ravel() >= 0)
         entries = np.ones(len(results), np.float32), (results, origins.ravel()[results])

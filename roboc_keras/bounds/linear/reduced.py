@@ -34,7 +34,7 @@ class Affine(NamedTuple):
     def __call__(self, variables: np.ndarray) -> np.ndarray:
         return variables[:, : self.weights.shape[1]] @ self.weights.T + self.offset.astype(variables.dtype)
 
-    def rows(self, indices: np.ndarray, signs: np.ndarray | int = 1) -> "Affine":
+    def rows(self, indices: np.ndarray, signs: np.ndarray | int = 1) -> Affine:
         """These rows, dense, each times its sign."""
         weights = self.weights[indices]
         weights = (weights.toarray() if sparse.issparse(weights) else weights) * np.reshape(signs, (-1, 1))
@@ -71,7 +71,7 @@ class Reduced:
         entries = 8 * len(self.lower) + sum(matrix.shape[1] for matrix in matrices) // 2 + self.pixels
         return CALL_WORK * (2 + len(matrices)) + 8 * products, 2 * products + ELEMENT_WORK * entries
 
-    def first(self, layers: int) -> "Reduced":
+    def first(self, layers: int) -> Reduced:
         count = self.layers[layers].units.start
         return replace(self, layers=self.layers[:layers], lower=self.lower[:count], upper=self.upper[:count])
 

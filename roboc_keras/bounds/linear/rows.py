@@ -23,7 +23,7 @@ class Rows:
     corners: np.ndarray | None = None
 
     @classmethod
-    def of_units(cls, shape: Shape, units: np.ndarray, signs: np.ndarray | float = 1.0) -> "Rows":
+    def of_units(cls, shape: Shape, units: np.ndarray, signs: np.ndarray | float = 1.0) -> Rows:
         """A row for each flat index in `units`, which is its sign there and zero elsewhere."""
         width = shape[-1] if len(shape) == 3 else math.prod(shape)
         positions, columns = np.divmod(units, width)
@@ -34,7 +34,7 @@ class Rows:
         return cls(values[:, None, None], shape, np.stack(np.divmod(positions, shape[1]), axis=1))
 
     @classmethod
-    def of_patches(cls, values: np.ndarray, shape: Shape, corners: np.ndarray) -> "Rows":
+    def of_patches(cls, values: np.ndarray, shape: Shape, corners: np.ndarray) -> Rows:
         """Takes over `values`, and clears what overhangs the image."""
         rows = cls(values, shape, corners)
         for axis, coordinates in enumerate(rows._coordinates):
@@ -44,10 +44,10 @@ class Rows:
     def __len__(self) -> int:
         return len(self.values)
 
-    def __getitem__(self, kept: np.ndarray) -> "Rows":
+    def __getitem__(self, kept: np.ndarray) -> Rows:
         return Rows(self.values[kept], self.shape, None if self.corners is None else self.corners[kept])
 
-    def __add__(self, other: "Rows") -> "Rows":
+    def __add__(self, other: Rows) -> Rows:
         if self.corners is None or other.corners is None or np.ptp(self.corners - other.corners, 0).any():
             return Rows(self.whole().values + other.whole().values, self.shape)
         shifts = np.array([[0, 0], other.corners[0] - self.corners[0]])
@@ -58,10 +58,10 @@ class Rows:
             values[:, top:bottom, left:right] += rows.values
         return Rows.of_patches(values, self.shape, self.corners + shifts.min(axis=0))
 
-    def with_values(self, values: np.ndarray) -> "Rows":
+    def with_values(self, values: np.ndarray) -> Rows:
         return Rows(values, self.shape, self.corners)
 
-    def whole(self) -> "Rows":
+    def whole(self) -> Rows:
         """The same rows without patches."""
         if self.corners is None:
             return self
