@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from keras import layers
 from torch import nn
-from torch.nn.utils.fusion import fuse_conv_bn_eval
+from torch.nn.utils.fusion import fuse_conv_bn_eval, fuse_linear_bn_eval
 
 from roboc_keras.network import graph
 
@@ -23,6 +23,8 @@ def torch_twin(model: keras.Model) -> nn.Module:
                 modules[0] = nn.LeakyReLU(prelu.weight.item(), inplace=True)
             case [nn.Conv2d() as convolution, nn.BatchNorm2d() as norm]:
                 before[-1], modules[0] = fuse_conv_bn_eval(convolution, norm), nn.Identity()
+            case [nn.Linear() as linear, nn.BatchNorm1d() as norm]:
+                before[-1], modules[0] = fuse_linear_bn_eval(linear, norm), nn.Identity()
             case [nn.ZeroPad2d(padding=(left, right, top, bottom)), nn.Conv2d(padding=(0, 0)) as convolution]:
                 if len(modules) == 1 and (left, top) == (right, bottom):
                     before[-1], convolution.padding = nn.Identity(), (top, left)
@@ -113,7 +115,8 @@ def _translate(layer: keras.Layer) -> list[nn.Module]:
             mean, variance = (_tensor(value).reshape(-1, 1, 1) for value in (layer.mean, layer.variance))
             return [_Apply(lambda x: (x - mean.to(x.dtype)) * variance.rsqrt().to(x.dtype))]
         case layers.BatchNormalization():
-            norm = nn.BatchNorm2d(layer.gamma.shape[0], layer.epsilon)
+            kind = nn.BatchNorm2d if len(layer.input.shape) == 4 else nn.BatchNorm1d
+            norm = kind(layer.gamma.shape[0], layer.epsilon)
             names = ("weight", "bias", "running_mean", "running_var")
             norm.load_state_dict(dict(zip(names, map(_tensor, layer.weights), strict=True)), strict=False)
             return [norm]

@@ -53,6 +53,13 @@ def test_the_twin_has_the_same_logits(network):
     np.testing.assert_allclose(torch_twin(model)(to_torch(images)), model(images), atol=1e-4)
 
 
+@pytest.mark.parametrize("name", ["mnist", "cifar10_certified"])
+def test_the_twin_takes_batch_normalization_after_a_dense_layer(name):
+    model = models.pretrained(name)
+    images, _ = sample(model, model.input_shape[1:], 2)
+    np.testing.assert_allclose(torch_twin(model)(to_torch(images)), model(images), atol=1e-3)
+
+
 def test_the_twins_take_the_colour_models(shared_data):
     jax_twin = pytest.importorskip("benchmarks.frameworks").jax_twin
     for model in (
