@@ -18,6 +18,7 @@ from roboc_keras.balls import Ball
 from roboc_keras.evaluation.allotment import TRIAL_PASSES, Allotment
 from roboc_keras.evaluation.autoattack import standard
 from roboc_keras.evaluation.scoreboard import Scoreboard, margins_of
+from roboc_keras.evaluation.stages import LATE
 from roboc_keras.forward import precision
 
 
@@ -82,6 +83,7 @@ def _rounds(board: Scoreboard) -> None:
 
     for moves, next_round in pairwise(later):
         play(moves, next_round)
+    board.finish_proofs(up_to=LATE)
     while play(later[-1]) >= _REPEAT_SHARE:
         pass
 

@@ -103,8 +103,9 @@ class Scoreboard:
             self._keep_worst(chunk, images, self.model.logits(images))
             arrays.release(smaller.adversarial)
 
-    def finish_proofs(self) -> None:
-        self._run_proofs(math.inf)
+    def finish_proofs(self, up_to: float = math.inf) -> None:
+        """Run the waiting proofs whose `after_attacks` is at most `up_to`."""
+        self._run_proofs(up_to)
 
     def settle(self) -> np.ndarray:
         """Restore the clean image of each unbroken example. Returns the classes for `adversarial`."""

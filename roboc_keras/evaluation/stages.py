@@ -3,6 +3,7 @@
 import dataclasses
 import math
 import numbers
+import sys
 import threading
 import weakref
 from typing import ClassVar, NamedTuple, Protocol
@@ -64,6 +65,10 @@ class Pace(NamedTuple):
     seconds: float = 0
 
 
+LATE = sys.maxsize
+"""As `after_attacks`: before the default suite's last round, and after every attack of any other suite."""
+
+
 class Proof(Stage, Protocol):
     """It may also have a method `pace(examples)`, which gives its `Pace` for that many open examples."""
 
@@ -115,10 +120,10 @@ class LinearBounds:
 
 @dataclasses.dataclass(frozen=True)
 class OptimisedBounds(LinearBounds):
-    """Linear bounds with optimised slopes and a few splits, for the examples that every attack has left."""
+    """Linear bounds with optimised slopes and a few splits, which cost less than the longest attacks."""
 
     name = "optimised bounds"
-    after_attacks = math.inf
+    after_attacks = LATE
     optimise = True
 
     def pace(self, examples: int) -> Pace:

@@ -9,7 +9,8 @@ import pytest
 
 import roboc_keras as rk
 from roboc_keras import bounds
-from roboc_keras.evaluation import stages
+from roboc_keras.evaluation import adaptive, stages
+from roboc_keras.evaluation.allotment import Allotment
 from tests.evaluation.support import KERNEL, Shift, examples, linear, truly_robust
 
 BALL = rk.Linf(0.02)
@@ -61,6 +62,15 @@ def test_the_default_suite_leaves_alone_what_a_later_proof_decides(bounded, monk
     monkeypatch.setattr(stages, "PROOFS", (Exact(2),))
     report = rk.evaluate(bounded, IMAGES, LABELS, BALL)
     assert report.stages[2].proved == ROBUST.sum() and not any(s.attacked for s in report.stages[3:])
+
+
+def test_a_late_proof_spares_examples_the_last_round(bounded, monkeypatch):
+    monkeypatch.setattr(stages, "PROOFS", (Exact(stages.LATE), Exact(math.inf)))
+    attacked = []
+    monkeypatch.setattr(Allotment, "attack_nearest", lambda self, *_: attacked.append(len(self._board.open)))
+    monkeypatch.setattr(adaptive, "_later_rounds", lambda ball: [[adaptive.Move(rk.attacks.FGSM(ball))]] * 2)
+    rk.evaluate(bounded, IMAGES, LABELS, BALL)
+    assert attacked == [ROBUST.sum(), 0]
 
 
 def test_a_proof_is_journalled_for_the_very_same_layers(tmp_path, monkeypatch):
