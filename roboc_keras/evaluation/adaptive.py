@@ -32,9 +32,10 @@ class Move(NamedTuple):
 _ROUNDING_SHARE = 0.05
 """bfloat16 is used if it moves no margin by more than this share of what an attack typically gains."""
 _REPEAT_SHARE = 0.1
-"""The last round runs again, from new random starts, while it breaks this share of the open examples.
+"""The last round runs again, from new random starts, while it breaks this share of the unbroken examples.
 
 Breaks that come so late are largely luck, so a single run leaves many examples that the next would break.
+Proved examples count as unbroken: one break among the few that proofs leave is no sign of that.
 """
 
 
@@ -73,13 +74,13 @@ def _rounds(board: Scoreboard) -> None:
         return
 
     def play(moves: list[Move], next_round: Sequence[Move] = ()) -> float:
-        """Returns the share of the open examples that the round broke."""
-        examples = board.open
+        """Returns the share of the unbroken examples that the round broke."""
+        before = board.unbroken.sum()
         for number, move in enumerate(moves):
             expect(moves[number:], next_round)
             allotment.attack_nearest(*move)
         allotment.end_round()
-        return np.count_nonzero(~board.unbroken[examples]) / max(len(examples), 1)
+        return (before - board.unbroken.sum()) / max(before, 1)
 
     for moves, next_round in pairwise(later):
         play(moves, next_round)

@@ -38,10 +38,10 @@ def test_default_spends_little_on_an_honest_classifier(unbounded):
     assert 0 < sum(queries) < 0.05 * 5000 * report.robust_accuracy * len(LABELS)
 
 
-@pytest.mark.parametrize(("breaks", "runs"), [([9], 1), ([10, 9, 8], 3), ([50, 50, 0], 3)])
-def test_the_last_round_repeats_while_it_breaks_a_tenth_of_the_open_examples(breaks, runs, monkeypatch):
+@pytest.mark.parametrize(("breaks", "runs"), [([9], 1), ([10, 9, 8], 3), ([50, 30, 0], 3)])
+def test_the_last_round_repeats_while_it_breaks_a_tenth_of_the_unbroken_examples(breaks, runs, monkeypatch):
     class Board(Mock):
-        open = property(lambda self: np.flatnonzero(self.unbroken))
+        open = property(lambda self: np.flatnonzero(self.unbroken[:80]))  # The others are proved.
 
     board, last = Board(ball=BALL, unbroken=np.ones(100, bool)), adaptive._later_rounds(BALL)[-1][0]
     outcomes = Mock(side_effect=breaks)
@@ -55,7 +55,7 @@ def test_the_last_round_repeats_while_it_breaks_a_tenth_of_the_open_examples(bre
     monkeypatch.setattr(adaptive, "_later_rounds", lambda ball: [[], [last]])
     monkeypatch.setattr(adaptive, "_bfloat16_suits", lambda board: False)
     adaptive._rounds(board)
-    assert outcomes.call_count == runs and len(board.open) == 100 - sum(breaks)
+    assert outcomes.call_count == runs and board.unbroken.sum() == 100 - sum(breaks)
 
 
 @pytest.mark.parametrize(("brightness", "precision"), [(0, "bfloat16"), (100, "float32")])
