@@ -11,6 +11,8 @@ from scipy import sparse
 
 from roboc_keras.bounds.linear.rows import Rows, Shape
 
+_FEW_CHANNELS = 4
+
 
 @dataclass(frozen=True, eq=False)
 class Map(abc.ABC):
@@ -151,12 +153,24 @@ class Window(Map):
             for tap, pixels in self._taps(values.shape[1:3]):
                 onto[pixels] += values * self.kernel[tap]
             return
+        if self.source[-1] <= _FEW_CHANNELS:
+            self._spread_by_planes(values, onto)
+            return
         shares = _product(values, self._backwards).reshape(*values.shape[:3], *self.kernel.shape[:3])
         if values.shape[1:3] == (1, 1):
             onto[:, :: self.dilation[0], :: self.dilation[1]] = shares[:, 0, 0]
             return
         for tap, pixels in self._taps(values.shape[1:3]):
             onto[pixels] += shares[:, :, :, tap[0], tap[1]]
+
+    def _spread_by_planes(self, values: np.ndarray, onto: np.ndarray) -> None:
+        """Channels first: NumPy is slow where its innermost loop has only a pixel's colours to add."""
+        shares = self._backwards.astype(values.dtype, copy=False).T @ values.reshape(-1, self.target[-1]).T
+        shares = shares.reshape(*self.kernel.shape[:3], *values.shape[:3])
+        planes = np.zeros((self.source[-1], *onto.shape[:3]), onto.dtype)
+        for tap, pixels in self._taps(values.shape[1:3]):
+            planes[:, *pixels] += shares[tap]
+        onto[...] = np.moveaxis(planes, 0, -1)
 
     def _taps(self, results: Shape) -> Iterator[tuple[Shape, tuple[slice, ...]]]:
         """Each position in the kernel, and the pixels that it reads for a block of `results`."""
