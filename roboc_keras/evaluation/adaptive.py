@@ -84,7 +84,7 @@ def _rounds(board: Scoreboard) -> None:
 
     for moves, next_round in pairwise(later):
         play(moves, next_round)
-    board.finish_proofs(up_to=LATE)
+        board.finish_proofs(up_to=LATE)
     while play(later[-1]) >= _REPEAT_SHARE:
         pass
 

@@ -66,7 +66,7 @@ class Pace(NamedTuple):
 
 
 LATE = sys.maxsize
-"""As `after_attacks`: before the default suite's last round, and after every attack of any other suite."""
+"""As `after_attacks`: before the default suite's third round, and after every attack of any other suite."""
 
 
 class Proof(Stage, Protocol):

@@ -64,13 +64,13 @@ def test_the_default_suite_leaves_alone_what_a_later_proof_decides(bounded, monk
     assert report.stages[2].proved == ROBUST.sum() and not any(s.attacked for s in report.stages[3:])
 
 
-def test_a_late_proof_spares_examples_the_last_round(bounded, monkeypatch):
+def test_a_late_proof_spares_examples_the_long_rounds(bounded, monkeypatch):
     monkeypatch.setattr(stages, "PROOFS", (Exact(stages.LATE), Exact(math.inf)))
     attacked = []
     monkeypatch.setattr(Allotment, "attack_nearest", lambda self, *_: attacked.append(len(self._board.open)))
-    monkeypatch.setattr(adaptive, "_later_rounds", lambda ball: [[adaptive.Move(rk.attacks.FGSM(ball))]] * 2)
+    monkeypatch.setattr(adaptive, "_later_rounds", lambda ball: [[adaptive.Move(rk.attacks.FGSM(ball))]] * 3)
     rk.evaluate(bounded, IMAGES, LABELS, BALL)
-    assert attacked == [ROBUST.sum(), 0]
+    assert attacked == [ROBUST.sum(), 0, 0]
 
 
 def test_a_proof_is_journalled_for_the_very_same_layers(tmp_path, monkeypatch):
