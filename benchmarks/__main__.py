@@ -4,7 +4,18 @@ import argparse
 import subprocess
 import sys
 
-PARTS = ("pgd_step", "training", "recipe_step", "attacks", "suites", "loading", "head", "startup", "serving")
+PARTS = (
+    "pgd_step",
+    "training",
+    "recipe_step",
+    "attacks",
+    "suites",
+    "loading",
+    "head",
+    "startup",
+    "serving",
+    "predicting",
+)
 
 parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
 parser.add_argument("--only", nargs="+", choices=PARTS, default=PARTS)

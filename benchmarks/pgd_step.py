@@ -17,7 +17,7 @@ from roboc_keras import attacks, balls, forward
 from roboc_keras.network import graph
 
 EPSILON = 8 / 255
-DTYPES = ("float32", "bfloat16")
+DTYPES = ("float32", "bfloat16") if forward.precision.bfloat16_is_faster() else ("float32",)
 
 Attack = Callable[[np.ndarray, np.ndarray], np.ndarray]
 

@@ -15,6 +15,9 @@ from roboc_keras.serving.signatures import calibrated
 
 TRIED_FIRST = 16
 """If none of the first so many images is proved, the rest get intervals alone, which cost far less."""
+PATIENCE = 256
+"""After so many images without a proof, intervals take one image in `SAMPLED`, until one is proved."""
+SAMPLED = 16
 
 
 class Predictions(NamedTuple):
@@ -70,6 +73,9 @@ class Predictor:
         proved, rows = np.zeros(len(pixels), bool), np.arange(len(pixels))
         first, rest = np.split(rows, [max(TRIED_FIRST - self._seen, 0)])
         by(bounds.verify, first)
+        if not (self._has_proved or proved.any()):
+            by(bounds.certify, rest if self._seen < PATIENCE else rest[::SAMPLED])
         self._seen, self._has_proved = self._seen + len(rows), self._has_proved or bool(proved.any())
-        by(bounds.verify if self._has_proved else bounds.certify, rest)
+        if self._has_proved:
+            by(bounds.verify, rest[~proved[rest]])
         return proved
