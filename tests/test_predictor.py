@@ -5,7 +5,7 @@ import numpy as np
 
 import roboc_keras as rk
 from roboc_keras import bounds
-from roboc_keras.serving.prediction import PATIENCE, SAMPLED, TRIED_FIRST, Predictor
+from roboc_keras.serving.prediction import PERIOD, SAMPLE, TRIED_FIRST, Predictor
 
 
 def test_proofs_thin_out_while_none_succeeds_and_return_with_the_first(monkeypatch):
@@ -21,11 +21,11 @@ def test_proofs_thin_out_while_none_succeeds_and_return_with_the_first(monkeypat
     for name in tried:
         monkeypatch.setattr(bounds, name, proving_bright_images(name))
     model = keras.Sequential([keras.Input((4, 4, 1)), keras.layers.Flatten(), keras.layers.Dense(3)])
-    dark = np.random.default_rng(0).random((PATIENCE, 4, 4, 1), np.float32) / 2
+    dark = np.random.default_rng(0).random((PERIOD, 4, 4, 1), np.float32) / 2
     predictor = Predictor(model, dark, rk.Linf(0.01))
 
     assert not predictor(dark).certified.any()
-    assert tried == {"verify": TRIED_FIRST, "certify": PATIENCE - TRIED_FIRST}
+    assert tried == {"verify": TRIED_FIRST, "certify": SAMPLE - TRIED_FIRST}
     assert not predictor(dark).certified.any()
-    assert tried == {"verify": TRIED_FIRST, "certify": PATIENCE - TRIED_FIRST + PATIENCE // SAMPLED}
+    assert tried == {"verify": TRIED_FIRST, "certify": 2 * SAMPLE - TRIED_FIRST}
     assert predictor(1 - dark).certified.all()

@@ -15,9 +15,8 @@ from roboc_keras.serving.signatures import calibrated
 
 TRIED_FIRST = 16
 """If none of the first so many images is proved, the rest get intervals alone, which cost far less."""
-PATIENCE = 256
-"""After so many images without a proof, intervals take one image in `SAMPLED`, until one is proved."""
-SAMPLED = 16
+SAMPLE, PERIOD = 256, 4096
+"""Until an image is proved, even intervals take only the first `SAMPLE` images of every `PERIOD`."""
 
 
 class Predictions(NamedTuple):
@@ -74,7 +73,7 @@ class Predictor:
         first, rest = np.split(rows, [max(TRIED_FIRST - self._seen, 0)])
         by(bounds.verify, first)
         if not (self._has_proved or proved.any()):
-            by(bounds.certify, rest if self._seen < PATIENCE else rest[::SAMPLED])
+            by(bounds.certify, rest[(self._seen + rest) % PERIOD < SAMPLE])
         self._seen, self._has_proved = self._seen + len(rows), self._has_proved or bool(proved.any())
         if self._has_proved:
             by(bounds.verify, rest[~proved[rest]])
